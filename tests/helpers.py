@@ -3,15 +3,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
-from kernelbook.runtime import DEVICE, Gpu
+from kernelbook.runtime import DEVICE, ON_GPU, Gpu
 
 ROOT = Path(__file__).parent.parent
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 H100 = Gpu("Test H100", (9, 0), 132, 227 * 2**10, 50 * 2**20, 80 * 2**30)
 L4 = Gpu("Test L4", (8, 9), 58, 99 * 2**10, 48 * 2**20, 22 * 2**30)
 T4 = Gpu("Test T4", (7, 5), 40, 64 * 2**10, 4 * 2**20, 15 * 2**30)
+ON_HOPPER = ON_GPU and torch.cuda.get_device_capability()[0] == 9
+needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
 
 
 def randn(*shape, dtype=torch.float32, scale=1.0, shift=0.0, train=True):

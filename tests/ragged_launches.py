@@ -13,6 +13,7 @@ ATTENTION = [
     (80, {}),
     (64, {"window": 50}),
 ]
+ATTENTION += [(dim, {**options, "portable": True}) for dim, options in ATTENTION]
 LENGTHS = [(131, 131), (45, 301), (301, 45), (77, 1301)]
 OFFSETS = [  # of 210 queries and 1157 keys
     ([0, 0, 70, 71, 200, 203], [0, 3, 3, 90, 1157, 1157]),

@@ -4,6 +4,7 @@ from kernelbook import bench
 from kernelbook.bench._chapter import short_sweep
 from kernelbook.bench._runner import callable_for, checker_for
 from kernelbook.runtime import ON_GPU
+from tests.helpers import ON_HOPPER
 
 CASES = {name: case for name, case in bench.BENCHMARKS.items() if isinstance(case, bench.Case)}
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES.keys())
@@ -14,6 +15,8 @@ def tiny_shape(case):
     if "layers" in shape:
         smaller = {"batch": 2, "length": 16, "layers": 1, "hidden": 64, "prompt": 5, "new": 3}
         return {dim: smaller.get(dim, size) for dim, size in shape.items()}
+    if case.name.startswith("hopper-"):  # whole tiles
+        return {dim: min(size, 2 if size < 64 else 256) for dim, size in case.sweep[0].items()}
     if "heads" in shape:
         smaller = {"batch": 1, "heads": 2, "kv_heads": 2, "length": 64, "dim": 32, "documents": 3}
         return {dim: smaller.get(dim, size) for dim, size in shape.items()}
@@ -26,6 +29,8 @@ def tiny_shape(case):
 def test_our_contenders_pass_the_cases_check(case):
     if case.name.startswith("cuda-") and not ON_GPU:
         pytest.skip("CUDA C has no interpreter")
+    if case.name.startswith("hopper-") and not ON_HOPPER:
+        pytest.skip("needs a Hopper GPU")
     inputs = case.inputs(**tiny_shape(case))
     check = checker_for(case, inputs)
     ours = [contender for contender in case.contenders if contender.role != "peer"]

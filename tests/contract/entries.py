@@ -2,7 +2,7 @@
 and has it compiled for every architecture."""
 
 import inspect
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ import kernelbook
 from kernelbook import reference
 from kernelbook.runtime import DEVICE
 from kernelbook.testing import Expectation, with_gradients
+from tests.helpers import ON_HOPPER
 
 HIDDEN, OUTPUTS, RANK, PAGE = 16, 70, 5, 6
 _ONLY_OURS = ("chunk_size", "expected_grad")  # options that change the cost, not the result
@@ -31,6 +32,8 @@ class Entry:
     per_row: dict | None = field(default_factory=dict)
     format: str | None = None  # what the arguments of a kind "... to quantize" are quantized to
     multiple: int = 1  # of which `cols` must be one
+    # Attention is then given the heads, queries and 16-bit dtypes that its Hopper kernels take.
+    for_hopper: bool = False
 
     def _call(self, library, tensors, options):
         arguments = [
@@ -65,6 +68,9 @@ class Entry:
         if self.is_tiled and device == "cpu":  # the interpreter takes milliseconds over each tile
             rows, cols = _folded(rows, 300), _folded(cols, 150)
         cols += -cols % self.multiple
+        head = 64 if self.for_hopper else HIDDEN
+        if self.for_hopper:
+            rows, dtype = rows and rows + 64, torch.float16 if dtype == torch.float32 else dtype
         if "pages" in self.kinds:  # the reference takes one sequence at a time
             rows = _folded(rows, 10 if device == "cpu" else 300)
         pairs, n_pages = _folded(cols, 128), -(-cols // PAGE)
@@ -76,10 +82,10 @@ class Entry:
             "factor": (cols, HIDDEN),
             "tokens": (rows, cols),
             "experts": (4, cols, HIDDEN),
-            "queries": (2, 2, rows, HIDDEN),
-            "keys": (2, 1, cols, HIDDEN),
-            "packed queries": (rows, 2, HIDDEN),
-            "packed keys": (cols, 1, HIDDEN),
+            "queries": (2, 2, rows, head),
+            "keys": (2, 1, cols, head),
+            "packed queries": (rows, 2, head),
+            "packed keys": (cols, 1, head),
             "heads": (2, 3, rows, 2 * pairs),
             "fewer heads": (2, 1, rows, 2 * pairs),
             "table": (2, rows, 2 * pairs),
@@ -200,6 +206,11 @@ ENTRIES = {
     ),
 }
 
-every_op = pytest.mark.parametrize("entry", ENTRIES.values(), ids=ENTRIES.keys())
-_TRAINABLE = {key: entry for key, entry in ENTRIES.items() if entry.has_gradients}
+_HERE = dict(ENTRIES)
+if ON_HOPPER:
+    for name in ("attention", "attention_varlen"):
+        _HERE[f"{name}-hopper"] = replace(ENTRIES[name], for_hopper=True)
+
+every_op = pytest.mark.parametrize("entry", _HERE.values(), ids=_HERE.keys())
+_TRAINABLE = {key: entry for key, entry in _HERE.items() if entry.has_gradients}
 every_op_with_gradients = pytest.mark.parametrize("entry", _TRAINABLE.values(), ids=_TRAINABLE)

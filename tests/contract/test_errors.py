@@ -96,6 +96,7 @@ def test_cpu_tensors_on_a_gpu_machine(entry):
         ("attention", "scale", -1.0, ValueError),
         ("attention", "causal", "no", TypeError),
         ("attention", "return_lse", None, TypeError),
+        ("attention", "portable", "yes", TypeError),
         ("attention_varlen", "max_seqlen_q", -1, ValueError),
         ("attention_varlen", "max_seqlen_k", 2.5, TypeError),
         ("paged_attention", "scale", 0.0, ValueError),

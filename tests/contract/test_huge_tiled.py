@@ -54,7 +54,8 @@ def test_rope():
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_attention(packed):
+@pytest.mark.parametrize("portable", [False, True])
+def test_attention(packed, portable):
     n_sequences = 2**31 // (2 * 128 * 64) + 2
     q, k = (new(n_sequences, 128, heads, 64).requires_grad_() for heads in (2, 1))
 
@@ -67,10 +68,11 @@ def test_attention(packed):
         offsets = torch.tensor([0, total - 128, total], device="cuda")
         flat = [x.flatten(0, 1) for x in (q, k, k)]
         return kernelbook.attention_varlen(
-            *flat, offsets, offsets, total, total, window=128
+            *flat, offsets, offsets, total, total, window=128, portable=portable
         ).view_as(q)
 
-    ours = in_two_sequences if packed else functools.partial(dense, kernelbook.attention)
+    attention = functools.partial(kernelbook.attention, portable=portable)
+    ours = in_two_sequences if packed else functools.partial(dense, attention)
     results = with_gradients(ours)(q, k, q.detach())
     plain = with_gradients(functools.partial(dense, reference.attention))
     Expectation(plain, tail(q, 1), tail(k, 1), q.detach()[-1:]).check([x[-1:] for x in results])

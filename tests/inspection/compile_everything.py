@@ -3,6 +3,7 @@
 This is a script because compiling needs a process in which the interpreter was never on.
 """
 
+import functools
 import json
 import re
 import sys
@@ -19,6 +20,7 @@ from tests.contract.entries import ENTRIES, as_tuple
 from tests.inspection import tiled_launches
 
 ROW_OPS = [entry for entry in ENTRIES.values() if not entry.is_tiled]
+_GLUON_FORWARD = ("_hopper_attention_kernel", "_ring_kernel", "_specialised_kernel")
 
 # fp32 at 8192 is the most shared memory that a row kernel asks for; 131072 takes the looped ones.
 PROBLEMS = [
@@ -37,10 +39,12 @@ def _train(entry, rows, cols, dtype):
     return step
 
 
-def _steps_and_special_layouts():
+def _steps_and_special_layouts(architecture):
     _common.DEVICE = "meta"
     for case in bench.BENCHMARKS.values():
         if case.name.startswith("cuda-"):  # not Triton: tests/cuda compiles these
+            continue
+        if case.name.startswith("hopper-") and architecture != 90:
             continue
         for contender in getattr(case, "contenders", []):
             if contender.role == "step" and not contender.requires:
@@ -56,12 +60,25 @@ def _waits_for_every_product(kernel):
     return 0 < sass.count("GMMA") <= sass.count("WARPGROUP.DEPBAR")
 
 
+def _overwrites_its_queries(kernel):
+    """ptxas has given the queries' registers to the weights, in a loop that still needed them."""
+    sass = kernel.sass
+    for branch in re.finditer(r"BRA `\((\.L\w+)\)", sass):
+        loop = sass[sass.index(f"{branch[1]}:") : branch.start()]
+        if "LDSM" not in loop and "USETMAXREG" not in loop:  # so it is a loop over the keys
+            left_sides = re.findall(r"HGMMA\S* R\d+, (R\d+), gdesc\[\w+\](\.tnspB)?", loop)
+            queries = {register for register, is_v in left_sides if not is_v}
+            if queries & {register for register, is_v in left_sides if is_v}:
+                return True
+    return False
+
+
 def main(architecture):
     steps = [_train(e, 4096, cols, dtype) for e in ROW_OPS for dtype, cols in PROBLEMS]
     steps += tiled_launches.HALF_PRECISION + tiled_launches.OTHERS
     kernels = [
         k
-        for step in [*steps, _steps_and_special_layouts]
+        for step in [*steps, functools.partial(_steps_and_special_layouts, architecture)]
         for k in compile_launches(step, architecture)
     ]
 
@@ -92,6 +109,9 @@ def main(architecture):
             {k.name for k in aligned + tiled if len(narrow.findall(k.ptx)) > 1}
         )
         report["serialised"] = sorted({k.name for k in tiled if _waits_for_every_product(k)})
+        report["overwriting"] = sorted(
+            {k.name for k in kernels if k.name in _GLUON_FORWARD and _overwrites_its_queries(k)}
+        )
         report["most_spilled_by_tiles"] = max(k.spilled_bytes for k in tiled)
     print(json.dumps(report))
 

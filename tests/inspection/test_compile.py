@@ -14,6 +14,14 @@ HOPPER_ONLY = {
     "_strip_matmul_kernel",
     "_round_rows_kernel",
     "_lagged_matmul_kernel",
+    "_hopper_attention_kernel",
+    "_hopper_backward_kernel",
+    "_list_jobs_kernel",
+    "_prepare_grad_q_kernel",
+    "_finish_grad_q_kernel",
+    "_ring_kernel",
+    "_specialised_kernel",
+    "_specialised_matmul_kernel",
 }
 
 
@@ -50,6 +58,7 @@ def test_every_kernel_compiles_and_fits_shared_memory(architecture):
         assert report["new_for_new_lengths"] == 0
         assert report["spilling"] == []
         assert report["unvectorised"] == []
+        assert report["overwriting"] == []
         # Its operands come from registers that the next step rewrites. Curing that gained nothing.
         assert set(report["serialised"]) <= {"_weight_only_kernel"}
         # Attention parks a few addresses in memory while its loop uses every register.

@@ -26,7 +26,7 @@ from kernelbook.inspection import (
 )
 from kernelbook.runtime import DEVICE, _interpreter_switch
 from kernelbook.runtime._compat import HAS_BLOCK_POINTERS
-from tests.contract.entries import every_op
+from tests.contract.entries import ENTRIES
 from tests.helpers import randn, run_python
 
 quick = pytest.mark.quick
@@ -465,7 +465,7 @@ def test_offsets_and_indices_agree_in_any_layout(dimensions):
     assert [view[tuple(i)].item() for i in tensor.indices(offsets[held])] == offsets[held].tolist()
 
 
-@every_op
+@pytest.mark.parametrize("entry", ENTRIES.values(), ids=ENTRIES.keys())
 def test_a_shipped_op_stays_in_bounds_writes_everything_and_has_no_race(entry):
     inputs = entry.inputs(19, 70, torch.bfloat16)
     incoming = entry.incoming(inputs)

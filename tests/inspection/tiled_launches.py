@@ -37,15 +37,17 @@ def _qkv(length, dim, dtype=torch.bfloat16):
 
 
 def attention(length, dim, dtype=torch.bfloat16):
-    _train(
-        kernelbook.attention(*(x.transpose(1, 2) for x in _qkv(length, dim, dtype)), causal=True)
-    )
+    q, k, v = (x.transpose(1, 2) for x in _qkv(length, dim, dtype))
+    for portable in (False, True):
+        _train(kernelbook.attention(q, k, v, causal=True, portable=portable))
 
 
 def packed(length):
     offsets = torch.empty(5, dtype=torch.int32, device="meta")
     q, k, v = (x.flatten(0, 1) for x in _qkv(length, 128))
-    _train(kernelbook.attention_varlen(q, k, v, offsets, offsets, length, length, window=100))
+    for portable in (False, True):
+        options = {"window": 100, "portable": portable}
+        _train(kernelbook.attention_varlen(q, k, v, offsets, offsets, **options))
 
 
 def paged(length, dim=128, dtype=torch.bfloat16):

@@ -1,6 +1,7 @@
 """What is peculiar to attention. `check` covers the backward pass of every case."""
 
 import contextlib
+from functools import partial
 
 import pytest
 import torch
@@ -31,6 +32,10 @@ def check_attention(*inputs, **options):
     check(kernelbook.attention, reference.attention, *inputs, **options)
 
 
+def check_portable(*inputs, **options):
+    check(partial(kernelbook.attention, portable=True), reference.attention, *inputs, **options)
+
+
 @every_mask
 @pytest.mark.quick
 @pytest.mark.parametrize(
@@ -44,7 +49,7 @@ def test_masks_and_unequal_lengths(mask, lengths):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_head_sizes(dim, dtype):
     length = 300 if ON_GPU else 35
-    check_attention(*qkv(length, length + 7, dim=dim, dtype=dtype), causal=True)
+    check_portable(*qkv(length, length + 7, dim=dim, dtype=dtype), causal=True)
 
 
 @pytest.mark.parametrize("family", ["hopper", "ampere", "small"])
@@ -56,7 +61,7 @@ def test_the_configs_of_every_family_of_gpus(family, dim):
         for slot in _table.SLOTS.values():
             stack.enter_context(slot.forced(getattr(slot, family)))
         length = 700 if ON_GPU else 140 if family == "hopper" else 70
-        check_attention(*qkv(length, length + 7, 1, dim=dim), causal=True)
+        check_portable(*qkv(length, length + 7, 1, dim=dim), causal=True)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(3, 3), (6, 2), (6, 1)])
@@ -131,7 +136,7 @@ def test_a_later_token_cannot_change_one_bit_of_an_earlier_output():
 @pytest.mark.parametrize("dim", [32, 64, 96, 128, 256])
 @pytest.mark.parametrize("causal", [False, True])
 def test_long_and_ragged(dim, causal):
-    check_attention(*qkv(2100, 1500, dim=dim), causal=causal, scale=4 * dim**-0.5)
+    check_portable(*qkv(2100, 1500, dim=dim), causal=causal, scale=4 * dim**-0.5)
 
 
 @every_mask
@@ -188,7 +193,7 @@ def test_a_window_is_the_query_and_the_keys_before_it():
 )
 def test_any_lengths_and_mask(lengths, mask, dim):
     torch.manual_seed(sum(lengths))
-    check_attention(*qkv(*lengths, dim=dim), **mask)
+    check_portable(*qkv(*lengths, dim=dim), **mask)
 
 
 @pytest.mark.parametrize(
@@ -215,7 +220,7 @@ def test_tf32():
 @pytest.mark.gpu
 def test_the_same_bits_every_time():
     q, k, v = qkv(2048, 2048, 16, 4, dim=128, batch=2)
-    step = with_gradients(lambda *xs: kernelbook.attention(*xs, causal=True))
+    step = with_gradients(lambda *xs: kernelbook.attention(*xs, causal=True, portable=True))
     first = step(q, k, v, q.detach())
     for _ in range(5):
         assert all(map(torch.equal, first, step(q, k, v, q.detach())))

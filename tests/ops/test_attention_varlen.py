@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -47,7 +49,8 @@ def test_uneven_and_empty_sequences(mask):
 )
 def test_any_lengths(lengths, mask, dim):
     torch.manual_seed(sum(lengths))
-    check_varlen(*packed([*lengths, 9], dim=dim), **mask)
+    portable = partial(kernelbook.attention_varlen, portable=True)
+    check(portable, reference.attention_varlen, *packed([*lengths, 9], dim=dim), **mask)
 
 
 def test_a_sequence_long_enough_to_guess_its_maximum():

@@ -14,6 +14,7 @@ from kernelbook.bench.cases import (
     cutlass,
     decode,
     flex,
+    hopper,
     lora,
     losses,
     matmul,
@@ -36,7 +37,7 @@ BENCHMARKS: dict[str, Case | Probe] = {
     for module in (
         basics, softmax, cuda_c, tool_probes, plumbing, activations, norms, probes, rope, decode,
         quantized, quantized_probes, lora, matmul, matmul_probes, cutlass,
-        attention, attention_probes, flex, losses, models, model_probes,
+        attention, attention_probes, hopper, flex, losses, models, model_probes,
     )
     for benchmark in module.BENCHMARKS
 }  # fmt: skip

@@ -101,7 +101,7 @@ def _attention(name: str, slot: Slot) -> Search:
     kernel, dim = name.split("-")
     shape = {"batch": 2, "heads": 2048 // int(dim), "length": 4096, "dim": int(dim)}
     shape["kv_heads"] = shape["heads"] // 4
-    ours = functools.partial(attention, causal=True)
+    ours = functools.partial(attention, causal=True, portable=True)
 
     @contextlib.contextmanager
     def problem() -> Iterator[Problem]:

@@ -32,6 +32,7 @@ _FIXED = {
     "ping-pong": (PINK, "X"),
     "ping-pong, cluster": (PINK, "X"),
     "standard": (GREY, "s"),
+    "portable": (GREEN, "^"),
     "descriptors": (PINK, "p"),
     "not split": (YELLOW, "P"),
     "one head each": (SKY, "v"),

@@ -1,9 +1,12 @@
 """The limits that keep the teaching kernels short."""
 
+import torch
 from torch import Tensor
 
 from kernelbook.runtime._checks import check_tensor
-from kernelbook.runtime._device import is_shape_only
+from kernelbook.runtime._device import gpu_of, is_shape_only
+from kernelbook.runtime._mode import INTERPRETING
+from kernelbook.runtime._tables import is_hopper
 
 
 def check_simple(*, ndim: int | None = None, **tensors: Tensor) -> None:
@@ -20,3 +23,19 @@ def check_simple(*, ndim: int | None = None, **tensors: Tensor) -> None:
             raise ValueError(f"{name} must be contiguous, got strides {tensor.stride()}")
         if tensor.numel() >= 2**31:
             raise ValueError(f"{name} must have fewer than 2^31 elements, got {tensor.numel()}")
+
+
+def check_hopper(**tensors: Tensor) -> None:
+    """Checks that a Gluon kernel can run here, and that the tensors share a 16-bit dtype."""
+    first = next(iter(tensors.values()))
+    for name, tensor in tensors.items():
+        check_tensor(name, tensor, beside=first, dtypes=(torch.bfloat16, torch.float16))
+        check_tensor(name, tensor, dtypes=(first.dtype,))
+        if tensor.data_ptr() % 16:
+            raise ValueError(f"{name} must start at an address that is a multiple of 16")
+    if INTERPRETING or not is_hopper(gpu_of(first)):
+        where = "Triton's interpreter" if INTERPRETING else f"a {gpu_of(first).name}"
+        raise RuntimeError(
+            f"This kernel needs a Hopper GPU, such as an H100, and cannot run on {where}. "
+            "kernelbook.inspection.compile_for can still compile it."
+        )

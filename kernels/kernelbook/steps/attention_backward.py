@@ -66,7 +66,7 @@ def atomic_backward(
 class _AtomicAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-        out, lse = attention(q, k, v, causal=causal, return_lse=True)
+        out, lse = attention(q, k, v, causal=causal, return_lse=True, portable=True)
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.causal = causal
         return out

@@ -63,12 +63,14 @@ def _packed_inputs(tokens: int, documents: int, heads: int, kv_heads: int, dim: 
     return _for_training(q, k, v, offsets, lengths)
 
 
-def _windowed(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
-    return attention(q, k, v, window=window)
+def _windowed(q: Tensor, k: Tensor, v: Tensor, window: int, portable: bool = False) -> Tensor:
+    return attention(q, k, v, window=window, portable=portable)
 
 
-def _packed(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: tuple[int, ...]) -> Tensor:
-    return attention_varlen(q, k, v, offsets, offsets, max(lengths), max(lengths), causal=True)
+def _packed(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, _: tuple[int, ...], portable: bool = False
+) -> Tensor:
+    return attention_varlen(q, k, v, offsets, offsets, causal=True, portable=portable)
 
 
 def _bytes(batch: int, heads: int, kv_heads: int, length: int, dim: int, **_: int) -> int:
@@ -110,6 +112,7 @@ def llama_shapes(*lengths: int, heads: int = 32, kv_heads: int = 8, dim: int = 1
 def _contenders(causal: bool = True, standard_up_to: int = 4096) -> list[Contender]:
     return [
         Contender("ours", functools.partial(attention, causal=causal), "ours"),
+        Contender("portable", functools.partial(attention, causal=causal, portable=True), "step"),
         Contender("cuDNN", functools.partial(peers.cudnn, causal=causal), "peer"),
         Contender("flash", functools.partial(peers.flash, causal=causal), "peer"),
         Contender("Flex", functools.partial(peers.flex, causal=causal), "peer", up_to=32768),
@@ -122,7 +125,7 @@ def _contenders(causal: bool = True, standard_up_to: int = 4096) -> list[Contend
     ]
 
 
-_OURS, _CUDNN, _FLASH, _, _STANDARD = _contenders()
+_OURS, _PORTABLE, _CUDNN, _FLASH, _, _STANDARD = _contenders()
 
 _CAUSAL = Case(
     name="attention-causal",
@@ -194,6 +197,7 @@ BENCHMARKS = [
         inputs=_window_inputs,
         contenders=[
             Contender("ours", _windowed, "ours"),
+            Contender("portable", functools.partial(_windowed, portable=True), "step"),
             Contender("flash", peers.flash_window, "peer"),
             Contender("Flex", peers.flex, "peer"),
         ],
@@ -210,6 +214,7 @@ BENCHMARKS = [
         reference=packed_in_pieces,
         contenders=[
             Contender("ours", _packed, "ours"),
+            Contender("portable", functools.partial(_packed, portable=True), "step"),
             Contender("flash", peers.flash_packed, "peer"),
             Contender("Flex", peers.flex_packed, "peer"),
         ],
@@ -235,7 +240,7 @@ BENCHMARKS = [
                 "first kernel", functools.partial(flash_attention, causal=True, skip=False), "step"
             ),
             Contender("skipping", functools.partial(flash_attention, causal=True), "step"),
-            _OURS,
+            _PORTABLE,
             _CUDNN,
         ],
         sweep=llama_shapes(4096, heads=16, kv_heads=16),
@@ -250,7 +255,7 @@ BENCHMARKS = [
         contenders=[
             _STANDARD,
             Contender("atomics", functools.partial(atomic_attention, causal=True), "step"),
-            _OURS,
+            _PORTABLE,
             _FLASH,
             _CUDNN,
         ],
@@ -262,7 +267,7 @@ BENCHMARKS = [
         _CAUSAL,
         name="attention-head-sizes",
         title="Causal attention by head size",
-        contenders=[_OURS, _CUDNN, _FLASH],
+        contenders=[_OURS, _PORTABLE, _CUDNN, _FLASH],
         sweep=[
             llama_shapes(4096, heads=16, kv_heads=4, dim=dim)[0]
             for dim in (32, 64, 80, 96, 128, 256)

@@ -22,11 +22,12 @@ from kernelbook.steps.attention_backward import atomic_attention
 from kernelbook.testing import with_gradients
 
 _causal = functools.partial(attention, causal=True)
+_portable = functools.partial(_causal, portable=True)
 
 
 def _kernels() -> dict[str, Any]:
     (shape,) = llama_shapes(4096)
-    step = functools.partial(with_gradients(_causal), *llama_training_inputs(**shape))
+    step = functools.partial(with_gradients(_portable), *llama_training_inputs(**shape))
     step()
     flush_l2()
     return {"shape": shape, "kernels": [{"kernel": k, "ms": ms} for k, ms in kernel_times(step)]}
@@ -37,9 +38,9 @@ def _guess() -> dict[str, Any]:
     (shape,) = llama_shapes(4096)
     q, k, v = llama_inputs(**shape)
     calls = {
-        "bf16, the guess holds": functools.partial(_causal, q, k, v),
-        "bf16, the guess fails": functools.partial(_causal, q, k, v, scale=10.0),
-        "fp16, no guess": functools.partial(_causal, q.half(), k.half(), v.half()),
+        "bf16, the guess holds": functools.partial(_portable, q, k, v),
+        "bf16, the guess fails": functools.partial(_portable, q, k, v, scale=10.0),
+        "fp16, no guess": functools.partial(_portable, q.half(), k.half(), v.half()),
     }
     timings = race({name: Stopwatch(call) for name, call in calls.items()})
     return {"shape": shape, "ms": {name: timing.ms for name, timing in timings.items()}}
@@ -48,11 +49,12 @@ def _guess() -> dict[str, Any]:
 def _repeatability() -> dict[str, Any]:
     shape = {"batch": 2, "heads": 16, "kv_heads": 16, "length": 4096, "dim": 128}
     inputs = simple_training_inputs(**shape)
-    functions = {"atomics": functools.partial(atomic_attention, causal=True), "ours": _causal}
+    functions = {"atomics": functools.partial(atomic_attention, causal=True), "portable": _portable}
     if require_gpu().capability >= (8, 0):
         functions["flash"] = functools.partial(peers.flash)
     if require_gpu().capability[0] == 9:
         functions["cuDNN"] = functools.partial(peers.cudnn)
+        functions["Hopper"] = _causal
     rows = []
     for name, function in functions.items():
         first, second = (with_gradients(function)(*inputs)[1:] for _ in range(2))
@@ -91,7 +93,7 @@ def _padding() -> dict[str, Any]:
 
 
 BENCHMARKS = [
-    Probe(name="attention-kernels", title="A profile of one training step", function=_kernels),
+    Probe(name="attention-kernels", title="A profile of the portable kernels", function=_kernels),
     Probe(name="attention-guess", title="A guessed maximum, right and wrong", function=_guess),
     Probe(
         name="attention-repeatability",

@@ -36,6 +36,10 @@ def padded_head_size(head_size: int) -> int:
     return max(16, next_power_of_2(head_size))
 
 
+def count_sequences(offsets: Tensor | None) -> int:
+    return 0 if offsets is None else len(offsets) - 1
+
+
 def schedule(
     own: Tensor, other: Tensor, offsets: Tensor | None, block: int
 ) -> tuple[int, int, int]:
@@ -47,7 +51,7 @@ def schedule(
     many as fill the GPU.
     """
     (n_batches, n_heads, length, _), gpu = own.shape, gpu_of(own)
-    n_sequences = 0 if offsets is None else len(offsets) - 1
+    n_sequences = count_sequences(offsets)
     n_slots = (
         ceil_div(length, block) if offsets is None else count_slots(length, n_sequences, block)
     )
@@ -62,11 +66,23 @@ def locate(
     own_offsets_ptr, other_offsets_ptr, n_sequences, own_length, other_length,
     n_heads, n_pairs, n_slots, together, BLOCK: tl.constexpr, BACKWARDS: tl.constexpr,
 ):  # fmt: skip
-    """This program's batch, head and sequence; its first row in that; the sequence's start and
-    length, on its own side and on the other; and NaN if the offsets are out of order, or else 0."""
+    """`locate_slot` for this program, in the order that `schedule` chose."""
     pair, slot = tile_in_bands(tl.program_id(0), n_pairs, n_slots, together)
     if BACKWARDS:
         slot = n_slots - 1 - slot
+    return locate_slot(
+        own_offsets_ptr, other_offsets_ptr, n_sequences, own_length, other_length,
+        n_heads, pair, slot, BLOCK,
+    )  # fmt: skip
+
+
+@triton.jit
+def locate_slot(
+    own_offsets_ptr, other_offsets_ptr, n_sequences, own_length, other_length,
+    n_heads, pair, slot, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A slot's batch, head and sequence; its first row in that; the sequence's start and length,
+    on its own side and on the other; and NaN if the offsets are out of order, or else 0."""
     sequence, first, own_start, other_start, poison = 0, slot * BLOCK, 0, 0, 0.0
     if own_offsets_ptr is not None:
         valid = (tl.load(own_offsets_ptr) == 0) & (tl.load(other_offsets_ptr) == 0)

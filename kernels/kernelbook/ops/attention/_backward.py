@@ -12,6 +12,7 @@ from torch import Tensor
 from kernelbook.ops._tiles import dot, wants_tf32
 from kernelbook.ops.attention._addressing import (
     address,
+    count_sequences,
     describe_rows,
     load_rows,
     load_tile,
@@ -43,6 +44,16 @@ def _stats_start(q_start, sequence):
     return (q_start // 16 + sequence) * 16
 
 
+@triton.jit
+def lse_and_delta(out, grad_out, lse_ptr, grad_lse_ptr, index, exist):
+    lse = tl.load(lse_ptr + index, mask=exist, other=0.0)
+    lse = tl.where(lse == float("-inf"), 0.0, lse)  # a row with no keys: avoid -inf minus -inf
+    delta = tl.sum(out.to(tl.float32) * grad_out.to(tl.float32), axis=1)
+    if grad_lse_ptr is not None:
+        delta -= tl.load(grad_lse_ptr + index, mask=exist, other=0.0) * LOG2_E
+    return lse, delta
+
+
 @triton.jit(do_not_specialize=SIZES)
 def _grad_q_kernel(
     Q, K, V, Out, GradOut, GradQ, lse_ptr, grad_lse_ptr, Stats,
@@ -65,11 +76,7 @@ def _grad_q_kernel(
     grad_out = load_rows(GradOut, place, exist, DIM, BLOCK_D)
 
     index = (batch * n_heads + head).to(tl.int64) * q_length + q_start + queries
-    lse = tl.load(lse_ptr + index, mask=exist, other=0.0)
-    lse = tl.where(lse == float("-inf"), 0.0, lse)  # a row with no keys: avoid -inf minus -inf
-    delta = tl.sum(out.to(tl.float32) * grad_out.to(tl.float32), axis=1)
-    if grad_lse_ptr is not None:
-        delta -= tl.load(grad_lse_ptr + index, mask=exist, other=0.0) * LOG2_E
+    lse, delta = lse_and_delta(out, grad_out, lse_ptr, grad_lse_ptr, index, exist)
     stats_ptrs = address(Stats, (batch, head, 0)) + _stats_start(q_start, sequence) + queries
     tl.store(stats_ptrs, lse, mask=exist)
     tl.store(stats_ptrs + Stats[3], delta, mask=exist)
@@ -155,7 +162,7 @@ def launch_grad_q(
     _grad_q_kernel[(n_pairs * n_slots,)](
         strided(q), *(source(x, config["BLOCK_K"], block_d, packed) for x in (k, v)),
         *map(strided, (out, grad_out, grad_q)), lse, grad_lse, strided(stats),
-        q_offsets, k_offsets, 0 if q_offsets is None else len(q_offsets) - 1, q_length, k.shape[2],
+        q_offsets, k_offsets, count_sequences(q_offsets), q_length, k.shape[2],
         n_heads, n_heads // k.shape[1], n_pairs, n_slots, together, scale, window,
         causal, wants_tf32(q), dim, block_d, **config,
     )  # fmt: skip
@@ -176,7 +183,7 @@ def launch_grad_kv(
         source(q, block_q, block_d, packed), *(source(x, block_k, block_d, packed) for x in (k, v)),
         source(grad_out, block_q, block_d, packed), strided(grad_k), strided(grad_v),
         source(stats, 1, block_q, packed), q_offsets, k_offsets,
-        0 if q_offsets is None else len(q_offsets) - 1, q_length, k.shape[2],
+        count_sequences(q_offsets), q_length, k.shape[2],
         n_shares, n_heads // n_shares, n_heads // k.shape[1], n_pairs, n_slots, together,
         scale, window, causal, wants_tf32(q), dim, block_d, **config,
     )  # fmt: skip

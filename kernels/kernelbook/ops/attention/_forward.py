@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kernelbook.ops._tiles import dot, wants_tf32
 from kernelbook.ops.attention._addressing import (
+    count_sequences,
     describe_rows,
     load_rows,
     load_tile,
@@ -69,7 +70,7 @@ def _attend_online(
 
 
 @triton.jit
-def _by_thread(tile):
+def by_thread(tile):
     """Four threads share each row of a product, and take turns to hold two of its columns. After
     this, reducing the last two axes needs no word between threads."""
     return tile.reshape(tile.shape[0], tile.shape[1] // 8, 4, 2).permute(0, 2, 1, 3)
@@ -93,9 +94,9 @@ def _attend_with_guess(
         v = load_tile(v_rows, first_key)
         weights = tl.exp2(scores * scale_log2 - guess[:, None])
         weighted = tl.dot(weights.to(v.dtype), v, weighted)
-        sums += tl.sum(tl.sum(_by_thread(weights), axis=2), axis=2)
+        sums += tl.sum(tl.sum(by_thread(weights), axis=2), axis=2)
         # Positive floats sort as their bits do, and Hopper compares three integers at a time.
-        bits = _by_thread(weights).to(tl.int32, bitcast=True)
+        bits = by_thread(weights).to(tl.int32, bitcast=True)
         largest = tl.maximum(largest, tl.max(tl.max(bits, axis=2), axis=2))
 
     row_sum, top = tl.sum(sums, axis=1), tl.max(largest, axis=1).to(tl.float32, bitcast=True)
@@ -155,7 +156,7 @@ def launch_forward(
     _attention_kernel[(n_pairs * n_slots,)](
         source(q, block_q, block_d, packed), *(source(x, block_k, block_d, packed) for x in (k, v)),
         strided(out), lse, q_offsets, k_offsets,
-        0 if q_offsets is None else len(q_offsets) - 1, q_length, k.shape[2],
+        count_sequences(q_offsets), q_length, k.shape[2],
         n_heads, n_heads // k.shape[1], n_pairs, n_slots, together, scale, window,
         guess, causal, wants_tf32(q), dim, block_d, **config,
     )  # fmt: skip

@@ -1,11 +1,15 @@
 """Attention as one differentiable op, for dense and packed inputs alike."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from kernelbook.ops.attention import hopper
+from kernelbook.ops.attention._addressing import count_sequences
 from kernelbook.ops.attention._backward import launch_grad_kv, launch_grad_q, new_stats
 from kernelbook.ops.attention._forward import launch_forward
 from kernelbook.ops.attention._table import LARGEST_HEAD, config_for
@@ -31,14 +35,17 @@ def _new_gradients(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor,
 
 def _launch(
     q: Tensor, k: Tensor, v: Tensor, q_offsets: Tensor | None, k_offsets: Tensor | None,
-    scale: float, causal: bool, window: int | None,
+    scale: float, causal: bool, window: int | None, portable: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     out, lse = _new_outputs(q)
     if not (q.numel() and k.numel()):
         return out.zero_(), lse.fill_(-math.inf)
     q, k, v = (with_aligned_rows(x, _ALIGNMENT) for x in (q, k, v))
     problem = q_offsets, k_offsets, scale, causal, window
-    launch_forward(q, k, v, out, lse, *problem, config_for("forward", q))
+    if hopper.suits(q, q_offsets) and not portable:
+        hopper.launch_forward(q, k, v, out, lse, *problem)
+    else:
+        launch_forward(q, k, v, out, lse, *problem, config_for("forward", q))
     return out, lse
 
 
@@ -50,32 +57,42 @@ def _shares_per_group(q: Tensor, k: Tensor, block: int) -> int:
     return next(n for n in range(min(wanted, group), group + 1) if group % n == 0)
 
 
+@contextlib.contextmanager
+def _in_shares(
+    q: Tensor, grad_k: Tensor, grad_v: Tensor, block: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Gives a kernel the two tensors to fill, with a head for each share, and adds those up."""
+    (n_batches, n_heads, length, dim), n_shares = grad_k.shape, _shares_per_group(q, grad_k, block)
+    if n_shares == 1:
+        yield grad_k, grad_v
+        return
+    parts = q.new_empty((2, n_batches, n_heads * n_shares, length, dim), dtype=torch.float32)
+    yield parts[0], parts[1]
+    sums = parts.unflatten(2, (n_heads, n_shares)).sum(3)
+    grad_k.copy_(sums[0])
+    grad_v.copy_(sums[1])
+
+
 def _launch_backward(
     q: Tensor, k: Tensor, v: Tensor, q_offsets: Tensor | None, k_offsets: Tensor | None,
     out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None,
-    scale: float, causal: bool, window: int | None,
+    scale: float, causal: bool, window: int | None, portable: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     grad_q, grad_k, grad_v = _new_gradients(q, k, v)
     if not (q.numel() and k.numel()):
         return grad_q.zero_(), grad_k.zero_(), grad_v.zero_()
     q, k, v, out, grad_out = (with_aligned_rows(x, _ALIGNMENT) for x in (q, k, v, out, grad_out))
     problem = q_offsets, k_offsets, scale, causal, window
-    stats = new_stats(lse, 0 if q_offsets is None else len(q_offsets) - 1)
     lse, grad_lse = lse.contiguous(), None if grad_lse is None else grad_lse.contiguous()
-    config = config_for("grad_q", q)
-    launch_grad_q(q, k, v, out, grad_out, grad_q, lse, grad_lse, stats, *problem, config)
-
-    config = config_for("grad_kv", q)
-    n_shares = _shares_per_group(q, k, config["BLOCK_K"])
-    if n_shares == 1:
-        launch_grad_kv(q, k, v, grad_out, grad_k, grad_v, stats, *problem, config)
+    if hopper.suits(q, q_offsets) and not portable:
+        with _in_shares(q, grad_k, grad_v, hopper.KEYS_IN_BACKWARD) as sums:
+            hopper.launch_backward(q, k, v, out, grad_out, grad_q, *sums, lse, grad_lse, *problem)
     else:
-        n_batches, n_heads, length, dim = k.shape
-        parts = lse.new_empty((2, n_batches, n_heads * n_shares, length, dim))
-        launch_grad_kv(q, k, v, grad_out, parts[0], parts[1], stats, *problem, config)
-        sums = parts.unflatten(2, (n_heads, n_shares)).sum(3)
-        grad_k.copy_(sums[0])
-        grad_v.copy_(sums[1])
+        stats, config = new_stats(lse, count_sequences(q_offsets)), config_for("grad_q", q)
+        launch_grad_q(q, k, v, out, grad_out, grad_q, lse, grad_lse, stats, *problem, config)
+        config = config_for("grad_kv", q)
+        with _in_shares(q, grad_k, grad_v, config["BLOCK_K"]) as sums:
+            launch_grad_kv(q, k, v, grad_out, *sums, stats, *problem, config)
     if grad_lse is None and (k.shape[2] == 1 or window == 1):
         # A softmax of one score is a constant, so all that these hold is the rounding of delta.
         grad_q *= 0
@@ -96,7 +113,7 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
 def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple:
     saved = ctx.saved_tensors
     grad_out = torch.zeros_like(saved[0]) if grad_out is None else grad_out
-    return *_attention_backward(*saved, grad_out, grad_lse, *ctx.options), *[None] * 5
+    return *_attention_backward(*saved, grad_out, grad_lse, *ctx.options), *[None] * 6
 
 
 _attention.set_gradient(_save, _backward)
@@ -133,16 +150,17 @@ def checked_inputs(
 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, q_offsets: Tensor | None, k_offsets: Tensor | None,
-    causal: bool, window: int | None, scale: float | None, return_lse: bool,
+    causal: bool, window: int | None, scale: float | None, return_lse: bool, portable: bool,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """Checks the options, and returns the output and, if asked, the natural log-sum-exp."""
     check_flag("causal", causal)
     check_flag("return_lse", return_lse)
+    check_flag("portable", portable)
     if window is not None:
         window = min(check_integer("window", window, 1, 2**63 - 1), LONGEST)
     if scale is not None:
         check_number("scale", scale, 1e-30, 1e30)  # the kernels take the maximum before they scale
     scale = q.shape[3] ** -0.5 if scale is None else float(scale)
     causal = bool(causal) or window is not None
-    out, lse_log2 = _attention(q, k, v, q_offsets, k_offsets, scale, causal, window)
+    out, lse_log2 = _attention(q, k, v, q_offsets, k_offsets, scale, causal, window, bool(portable))
     return out, lse_log2 * math.log(2) if return_lse else None

@@ -22,6 +22,7 @@ def attention(
     window: int | None = None,
     scale: float | None = None,
     return_lse: bool = False,
+    portable: bool = False,
 ) -> Any:
     """FlashAttention on [batch, heads, length, head size]. k and v may have fewer heads than q.
 
@@ -29,8 +30,9 @@ def attention(
     first. `window=w` implies it, and lets a query see its own position and the w - 1 before.
     `scale` defaults to 1 / sqrt(head size). With `return_lse`, the result is a pair: the output,
     and the log-sum-exp of each query's scaled scores, as [batch, heads, length] in fp32. A query
-    that sees no key gets zeros, and a log-sum-exp of -inf.
+    that sees no key gets zeros, and a log-sum-exp of -inf. `portable` keeps to the plain Triton
+    kernels, even where a Hopper GPU has faster ones.
     """
     q, k, v = checked_inputs(q, k, v, ("batch", "heads", "length", "head size"))
-    out, lse = attend(q, k, v, None, None, causal, window, scale, return_lse)
+    out, lse = attend(q, k, v, None, None, causal, window, scale, return_lse, portable)
     return out if lse is None else (out, lse)

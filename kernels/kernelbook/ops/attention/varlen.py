@@ -21,6 +21,7 @@ def attention_varlen(
     window: int | None = None,
     scale: float | None = None,
     return_lse: bool = False,
+    portable: bool = False,
 ) -> Any:
     """`attention` within each sequence of [length, heads, head size], with the same options.
 
@@ -42,6 +43,6 @@ def attention_varlen(
 
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     offsets = cu_seqlens_q.contiguous(), cu_seqlens_k.contiguous()
-    out, lse = attend(q, k, v, *offsets, causal, window, scale, return_lse)
+    out, lse = attend(q, k, v, *offsets, causal, window, scale, return_lse, portable)
     out = out.squeeze(0).transpose(0, 1)
     return out if lse is None else (out, lse.squeeze(0))

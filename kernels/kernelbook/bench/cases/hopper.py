@@ -1,0 +1,126 @@
+"""The steps to the Hopper attention kernels, timed and profiled."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelbook.bench._case import Case, Contender, Probe, Unavailable
+from kernelbook.bench._timer import Stopwatch, flush_l2, kernel_times, race, require_gpu
+from kernelbook.bench.cases import _attention_peers as peers
+from kernelbook.bench.cases import _ncu, matmul
+from kernelbook.bench.cases import attention as cases
+from kernelbook.ops.attention.dense import attention
+from kernelbook.runtime._tables import is_hopper
+from kernelbook.steps.hopper_attention import STEPS, hopper_attention
+from kernelbook.steps.hopper_matmul import specialised_matmul
+from kernelbook.testing import with_gradients
+
+(_SHAPE,) = cases.llama_shapes(4096, heads=16, kv_heads=16)
+_causal = functools.partial(attention, causal=True)
+_LADDER: dict[str, Callable[..., Tensor]] = {
+    "portable": functools.partial(_causal, portable=True),
+    **{step: functools.partial(hopper_attention, step=step, causal=True) for step in STEPS},
+    "ours": _causal,
+    "cuDNN": peers.cudnn,
+}
+_COUNTERS = {
+    "ns": "gpu__time_duration.sum",
+    "cycles": "sm__cycles_elapsed.avg",
+    "active_cycles": "sm__cycles_active.avg",
+    "tensor_percent": "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed",
+    "instructions": "smsp__inst_executed.sum",
+    "l2_sectors": "lts__t_sectors_srcunit_tex_op_read.sum",
+    "hbm_bytes": "dram__bytes_read.sum",
+}
+_BACKWARD_PASSES = {"portable": _LADDER["portable"], "ours": _causal}
+
+
+def _require_hopper() -> None:
+    if not is_hopper(gpu := require_gpu()):
+        raise Unavailable(f"It needs a Hopper GPU, such as an H100, and this is a {gpu.name}.")
+
+
+def _launch_each() -> None:
+    forward = cases._simple_inputs(**_SHAPE)
+    training = cases.simple_training_inputs(**_SHAPE)
+    calls = [
+        *(functools.partial(function, *forward) for function in _LADDER.values()),
+        *(functools.partial(with_gradients(f), *training) for f in _BACKWARD_PASSES.values()),
+    ]
+    for call in calls:
+        call()
+    with torch.cuda.profiler.profile():
+        for call in calls:
+            call()
+
+
+def _counters() -> dict[str, Any]:
+    _require_hopper()
+    training = ["forward again", "portable dQ", "portable dK, dV", "forward again", "backward"]
+    products = [row for row in _ncu.count(_launch_each, _COUNTERS) if row["tensor_percent"] > 5]
+    kernels = dict(zip([*_LADDER, *training], products, strict=True))
+    del kernels["forward again"]
+    return {"shape": _SHAPE, "kernels": kernels}
+
+
+def _kernels() -> dict[str, Any]:
+    _require_hopper()
+    (shape,) = cases.llama_shapes(4096)
+    step = functools.partial(with_gradients(_causal), *cases.llama_training_inputs(**shape))
+    step()
+    flush_l2()
+    return {"shape": shape, "kernels": [{"kernel": k, "ms": ms} for k, ms in kernel_times(step)]}
+
+
+def _spread() -> dict[str, Any]:
+    """The forward pass, as the scores spread out until the guess often has to change."""
+    _require_hopper()
+    q, k, v = cases._simple_inputs(**_SHAPE)
+    spreads, dtypes = [1, 3, 10, 30, 100], {"bf16": torch.bfloat16, "fp16": torch.float16}
+    calls = {
+        f"{name} {spread}": functools.partial(function, (q * spread).to(dtype), *others)
+        for label, dtype in dtypes.items()
+        for others in [(k.to(dtype), v.to(dtype))]
+        for name, function in ((f"ours, {label}", _causal), (f"cuDNN, {label}", peers.cudnn))
+        for spread in spreads
+    }
+    ms: dict[str, list[float | None]] = {}
+    for name, timing in race({name: Stopwatch(call) for name, call in calls.items()}).items():
+        ms.setdefault(name.rsplit(" ", 1)[0], []).append(timing.ms)
+    return {"shape": _SHAPE, "spreads": spreads, "ms": ms}
+
+
+_ROLES: dict[str, Any] = {"ours": "ours", "cuDNN": "peer"}
+BENCHMARKS: list[Case | Probe] = [
+    dataclasses.replace(
+        matmul.BENCHMARKS[0],
+        name="hopper-matmul",
+        title="A warp-specialised matrix product",
+        contenders=[
+            Contender("1 stage", functools.partial(specialised_matmul, stages=1), "step"),
+            Contender("2 stages", functools.partial(specialised_matmul, stages=2), "step"),
+            Contender("4 stages", specialised_matmul, "step"),
+            Contender("cuBLAS", torch.matmul, "peer"),
+        ],
+        sweep=[dict.fromkeys("MNK", 4096)],
+        short=[4096],
+        targets=(),
+    ),
+    dataclasses.replace(
+        cases.BENCHMARKS[0],
+        name="hopper-ladder",
+        title="The Hopper ladder, with a causal mask",
+        inputs=cases._simple_inputs,
+        contenders=[Contender(n, f, _ROLES.get(n, "step")) for n, f in _LADDER.items()],
+        sweep=[_SHAPE],
+        short=[4096],
+        targets=(),
+    ),
+    Probe(name="hopper-ncu", title="Nsight Compute's counters for each step", function=_counters),
+    Probe(name="hopper-kernels", title="A profile of one training step", function=_kernels),
+    Probe(name="hopper-spread", title="Attention as the scores spread out", function=_spread),
+]

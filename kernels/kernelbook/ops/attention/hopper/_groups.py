@@ -1,0 +1,90 @@
+"""Warp groups: the layouts of their products, and barriers between them.
+
+Each thread holds two rows of a product. Four threads share those, and take turns to hold two
+columns: thread `t` of the four has columns `8 j + 2 t` and `8 j + 2 t + 1`, for every `j`.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
+
+GROUP_ROWS = gl.constexpr(64)  # of each product that one warp group starts
+_FIRST_BARRIER = gl.constexpr(12)  # a program has 16, and Triton uses the lowest
+
+
+@gluon.constexpr_function
+def product_layout(n_cols: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 1], instr_shape=[16, n_cols, 16])
+
+
+@gluon.constexpr_function
+def operand_layout(n_cols: int) -> gl.DotOperandLayout:
+    """For the left side of a product that has `n_cols` columns."""
+    return gl.DotOperandLayout(0, product_layout(n_cols), k_width=2)
+
+
+@gluon.jit
+def new_product(N_COLS: gl.constexpr):
+    return gl.zeros([GROUP_ROWS, N_COLS], gl.float32, product_layout(N_COLS))
+
+
+@gluon.jit
+def start_product(a, b):
+    """Starts `a @ b`, and returns a token for `warpgroup_mma_wait`."""
+    return warpgroup_mma(a, b, new_product(b.shape[1]), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def as_operand(tile, dtype: gl.constexpr, N_COLS: gl.constexpr):
+    """A result, as the left side of another product. Each element stays with its thread."""
+    return gl.convert_layout(tile.to(dtype), operand_layout(N_COLS), assert_trivial=True)
+
+
+@gluon.jit
+def per_row(values, tile):
+    """One value for each row, ready to be broadcast against this tile."""
+    layout: gl.constexpr = gl.SliceLayout(1, tile.type.layout)
+    return gl.convert_layout(values, layout, assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def row_numbers(tile):
+    return gl.arange(0, tile.shape[0], gl.SliceLayout(1, tile.type.layout))[:, None]
+
+
+@gluon.jit
+def column_numbers(tile):
+    return gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))[None, :]
+
+
+@gluon.jit
+def columns_within(tile, start, stop):
+    """Whether each column's number is at least `start`, and less than `stop`, if they are given.
+
+    The part of the number that differs between threads moves to the other side of the comparison.
+    What is left is a constant, where the whole number would take up a register.
+    """
+    columns = column_numbers(tile)
+    constant, own = columns & ~6, columns & 6
+    within = constant >= 0
+    if start is not None:
+        within = constant >= start - own
+    if stop is not None:
+        within &= constant < stop - own
+    return within
+
+
+@gluon.jit
+def meet(barrier):
+    """Waits until one other warp group has met or passed this barrier."""
+    gl.inline_asm_elementwise(
+        "bar.sync $1, 256;", "=r,r", [_FIRST_BARRIER + barrier], gl.int32, is_pure=False, pack=1
+    )
+
+
+@gluon.jit
+def pass_by(barrier):
+    """Lets the group that meets this barrier go on, and does not wait for it."""
+    gl.inline_asm_elementwise(
+        "bar.arrive $1, 256;", "=r,r", [_FIRST_BARRIER + barrier], gl.int32, is_pure=False, pack=1
+    )
