@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from kernelbook.ops.attention.hopper import _choice
 from kernelbook.runtime._tuning_cache import tuned_configs
 
 settings.register_profile(
@@ -20,3 +21,8 @@ def _same_start(monkeypatch, tmp_path):
     monkeypatch.setenv("KERNELBOOK_RESULTS", str(tmp_path / "results"))
     monkeypatch.setenv("KERNELBOOK_TUNING", str(tmp_path / "tuning"))
     tuned_configs.cache_clear()
+
+
+@pytest.fixture
+def _hopper_backward_at_any_length(monkeypatch):
+    monkeypatch.setattr(_choice, "TOO_FEW_KEYS", {64: 0, 128: 0})

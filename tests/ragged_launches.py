@@ -3,6 +3,7 @@
 import torch
 
 import kernelbook
+from kernelbook.ops.attention.hopper import _choice
 from kernelbook.runtime import DEVICE
 from tests.helpers import randn
 
@@ -61,6 +62,7 @@ def outputs():
 
 
 if __name__ == "__main__":
+    _choice.TOO_FEW_KEYS = {64: 0, 128: 0}  # or these short cases would miss that backward pass
     count = 0
     for out in outputs():
         if out.requires_grad:

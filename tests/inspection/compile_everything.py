@@ -65,10 +65,11 @@ def _overwrites_its_queries(kernel):
     sass = kernel.sass
     for branch in re.finditer(r"BRA `\((\.L\w+)\)", sass):
         loop = sass[sass.index(f"{branch[1]}:") : branch.start()]
-        if "LDSM" not in loop and "USETMAXREG" not in loop:  # so it is a loop over the keys
-            left_sides = re.findall(r"HGMMA\S* R\d+, (R\d+), gdesc\[\w+\](\.tnspB)?", loop)
-            queries = {register for register, is_v in left_sides if not is_v}
-            if queries & {register for register, is_v in left_sides if is_v}:
+        first_product = re.search(r"HGMMA\S* R\d+, (R\d+), gdesc\[\w+\],", loop)
+        if first_product and "LDSM" not in loop and "USETMAXREG" not in loop:  # a loop over keys
+            # It is fine to write there if each step first copies the queries back.
+            first_write = re.search(rf"^\s*\S+ {first_product[1]},", loop, flags=re.MULTILINE)
+            if first_write and first_write.start() > first_product.start():
                 return True
     return False
 

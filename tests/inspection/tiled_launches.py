@@ -46,7 +46,7 @@ def packed(length):
     offsets = torch.empty(5, dtype=torch.int32, device="meta")
     q, k, v = (x.flatten(0, 1) for x in _qkv(length, 128))
     for portable in (False, True):
-        options = {"window": 100, "portable": portable}
+        options = {"window": 1000, "portable": portable}
         _train(kernelbook.attention_varlen(q, k, v, offsets, offsets, **options))
 
 

@@ -15,7 +15,7 @@ from kernelbook.ops.attention import _op, hopper
 from kernelbook.runtime import INTERPRETING
 from kernelbook.runtime._device import configs_for
 from kernelbook.testing import check, with_gradients
-from tests.helpers import H100, L4, needs_hopper
+from tests.helpers import H100, L4, ON_HOPPER
 from tests.ops.test_attention import BF16, check_attention, qkv
 from tests.ops.test_attention_varlen import check_varlen, packed, step
 
@@ -23,6 +23,11 @@ MASKS = [{}, {"causal": True}, {"window": 200}]
 every_mask = pytest.mark.parametrize("mask", MASKS, ids=str)
 both_sizes = pytest.mark.parametrize("dim", [64, 128])
 both_dtypes = pytest.mark.parametrize("dtype", [torch.float16, BF16], ids=str)
+
+
+def needs_hopper(test):
+    test = pytest.mark.usefixtures("_hopper_backward_at_any_length")(test)
+    return pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")(test)
 
 
 def queries(length=300, dim=128, dtype=BF16):
@@ -43,6 +48,32 @@ def queries(length=300, dim=128, dtype=BF16):
 def test_which_problems_they_take(gpu, q, chosen):
     with as_if_on(gpu):
         assert hopper.suits(q, None) == chosen
+
+
+@pytest.mark.parametrize(
+    ("length", "dim", "n_sequences", "window", "chosen"),
+    [
+        (4096, 128, 0, None, True),
+        (4096, 128, 0, 1024, True),
+        (4096, 128, 4, None, True),
+        (4096, 64, 0, None, True),
+        (128, 128, 0, None, False),
+        (4096, 128, 0, 128, False),
+        (4096, 128, 32, None, False),
+        (4096, 256, 0, None, False),
+    ],
+)
+def test_the_backward_pass_needs_enough_keys(length, dim, n_sequences, window, chosen):
+    q = queries(length, dim)
+    offsets = torch.empty(n_sequences + 1, device="meta") if n_sequences else None
+    with as_if_on(H100):
+        assert hopper.suits_backward(q, q, offsets, window) == chosen
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
+@every_mask
+def test_their_forward_pass_with_the_portable_backward(mask):
+    check_attention(*qkv(150, 100, dim=64), return_lse=True, **mask)
 
 
 def test_they_leave_more_sequences_than_they_can_number():

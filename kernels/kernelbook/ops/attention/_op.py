@@ -84,7 +84,7 @@ def _launch_backward(
     q, k, v, out, grad_out = (with_aligned_rows(x, _ALIGNMENT) for x in (q, k, v, out, grad_out))
     problem = q_offsets, k_offsets, scale, causal, window
     lse, grad_lse = lse.contiguous(), None if grad_lse is None else grad_lse.contiguous()
-    if hopper.suits(q, q_offsets) and not portable:
+    if hopper.suits_backward(q, k, q_offsets, window) and not portable:
         with _in_shares(q, grad_k, grad_v, hopper.KEYS_IN_BACKWARD) as sums:
             hopper.launch_backward(q, k, v, out, grad_out, grad_q, *sums, lse, grad_lse, *problem)
     else:

@@ -2,13 +2,16 @@
 
 from torch import Tensor
 
-from kernelbook.ops.attention._addressing import count_sequences
+from kernelbook.ops.attention._addressing import count_sequences, padded_head_size
 from kernelbook.runtime._device import gpu_of
 from kernelbook.runtime._mode import INTERPRETING
 from kernelbook.runtime._tables import is_hopper
 
 HEAD_SIZES = range(48, 129, 16)  # padded to 64 or 128
 FEWEST_QUERIES = 65  # with fewer, the second consumer would have none
+# The backward pass sends the gradient of q through memory in fp32. That pays only if the products
+# that it saves are long enough: if a query sees more than this many keys, by padded head size.
+TOO_FEW_KEYS = {64: 512, 128: 256}
 
 
 def suits(q: Tensor, offsets: Tensor | None) -> bool:
@@ -23,3 +26,10 @@ def suits(q: Tensor, offsets: Tensor | None) -> bool:
         and length >= FEWEST_QUERIES
         and padded_rows < 2**30  # TMA finds the two statistics of each with an int32
     )
+
+
+def suits_backward(q: Tensor, k: Tensor, offsets: Tensor | None, window: int | None) -> bool:
+    """Only the GPU has seen the offsets, so packed sequences go by their mean length."""
+    n_keys = k.shape[2] / max(count_sequences(offsets), 1)
+    reach = min(n_keys, window or n_keys)
+    return suits(q, offsets) and reach > TOO_FEW_KEYS[padded_head_size(q.shape[3])]
