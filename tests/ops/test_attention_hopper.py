@@ -129,6 +129,15 @@ def test_windows_narrower_and_wider_than_a_tile(dim):
 
 
 @needs_hopper
+def test_rows_that_see_no_key_give_zeros_whatever_the_values():
+    q, k, v = (x.detach() for x in qkv(400, 100, dim=64))
+    out, lse = kernelbook.attention(q, k, v * torch.nan, causal=True, return_lse=True)
+    assert not out[:, :, :300].any()
+    assert (lse[:, :, :300] == -torch.inf).all()
+    assert out[:, :, 300:].isnan().all()
+
+
+@needs_hopper
 def test_the_log_sum_exp_has_a_gradient_too():
     check_attention(*qkv(300, 200, dim=64), causal=True, return_lse=True, scale=0.3)
 

@@ -57,6 +57,9 @@ def _specialised_matmul_kernel(A, B, Out, STAGES: gl.constexpr):
         worker_num_warps=[1],
         worker_num_regs=[40],
     )
+    for i in gl.static_range(STAGES):  # the result may be given the same memory
+        mbarrier.invalidate(full.index(i))
+        mbarrier.invalidate(empty.index(i))
     result = gl.allocate_shared_memory(Out.dtype, [128, 256], Out.layout, total.to(Out.dtype))
     fence_async_shared()
     async_store(Out, [gl.program_id(0) * 128, gl.program_id(1) * 256], result)

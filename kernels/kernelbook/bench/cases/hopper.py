@@ -36,7 +36,6 @@ _COUNTERS = {
     "l2_sectors": "lts__t_sectors_srcunit_tex_op_read.sum",
     "hbm_bytes": "dram__bytes_read.sum",
 }
-_BACKWARD_PASSES = {"portable": _LADDER["portable"], "ours": _causal}
 
 
 def _require_hopper() -> None:
@@ -49,7 +48,7 @@ def _launch_each() -> None:
     training = cases.simple_training_inputs(**_SHAPE)
     calls = [
         *(functools.partial(function, *forward) for function in _LADDER.values()),
-        *(functools.partial(with_gradients(f), *training) for f in _BACKWARD_PASSES.values()),
+        *(functools.partial(with_gradients(_LADDER[n]), *training) for n in ("portable", "ours")),
     ]
     for call in calls:
         call()

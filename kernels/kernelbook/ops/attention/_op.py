@@ -85,14 +85,16 @@ def _launch_backward(
     problem = q_offsets, k_offsets, scale, causal, window
     lse, grad_lse = lse.contiguous(), None if grad_lse is None else grad_lse.contiguous()
     if hopper.suits_backward(q, k, q_offsets, window) and not portable:
-        with _in_shares(q, grad_k, grad_v, hopper.KEYS_IN_BACKWARD) as sums:
-            hopper.launch_backward(q, k, v, out, grad_out, grad_q, *sums, lse, grad_lse, *problem)
+        with _in_shares(q, grad_k, grad_v, hopper.KEYS_IN_BACKWARD) as (to_k, to_v):
+            hopper.launch_backward(
+                q, k, v, out, grad_out, grad_q, to_k, to_v, lse, grad_lse, *problem
+            )
     else:
         stats, config = new_stats(lse, count_sequences(q_offsets)), config_for("grad_q", q)
         launch_grad_q(q, k, v, out, grad_out, grad_q, lse, grad_lse, stats, *problem, config)
         config = config_for("grad_kv", q)
-        with _in_shares(q, grad_k, grad_v, config["BLOCK_K"]) as sums:
-            launch_grad_kv(q, k, v, grad_out, *sums, stats, *problem, config)
+        with _in_shares(q, grad_k, grad_v, config["BLOCK_K"]) as (to_k, to_v):
+            launch_grad_kv(q, k, v, grad_out, to_k, to_v, stats, *problem, config)
     if grad_lse is None and (k.shape[2] == 1 or window == 1):
         # A softmax of one score is a constant, so all that these hold is the rounding of delta.
         grad_q *= 0

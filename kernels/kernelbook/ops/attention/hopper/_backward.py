@@ -191,7 +191,7 @@ def _consume(
         wait_until_full(memory.own, 2 * n + 1)
         grad_k, grad_v = new_product(BLOCK_D), new_product(BLOCK_D)
         first_query, head = (stop - 1) * BLOCK_Q, 0
-        for _ in range((stop - start) * share_size):
+        for _ in range(gl.maximum(stop - start, 0) * share_size):
             grad_k, grad_v = absorb_queries(
                 memory, count, grad_k, grad_v, first_query, first_key, shape, window,
                 scale * LOG2_E, CAUSAL, GROUP,

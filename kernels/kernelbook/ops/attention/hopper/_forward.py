@@ -113,7 +113,8 @@ def _consume(
         )
 
         # A row that saw no key gets zeros, or NaN if the offsets are out of order.
-        out = weighted * per_row(gl.where(total == 0, job.poison, 1 / total), weighted)
+        out = weighted * per_row(1 / total, weighted)
+        out = gl.where(per_row(total == 0, out), job.poison, out)
         place = corner(Out, own_rows(job), job.head, first_query)
         start_store(Out, place, outputs.index(GROUP), out)
         rows = first_query + gl.arange(0, GROUP_ROWS, lse.type.layout)

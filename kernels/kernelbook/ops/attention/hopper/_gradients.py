@@ -84,7 +84,7 @@ def absorb_queries(
     # Q's gradient is a sum over the keys of both groups, so they pool their tiles.
     pooled = memory.grad_scores.index(index)
     pooled.slice(OWN, GROUP_ROWS).store(grad_scores)
-    fence_async_shared()
+    fence_async_shared()  # which also keeps TMA from overwriting `stats` before it has been read
     meet(0)
     if DIM == 128:
         left, right = pooled, k.slice(OWN, GROUP_ROWS, dim=1)
