@@ -26,3 +26,4 @@ def _same_start(monkeypatch, tmp_path):
 @pytest.fixture
 def _hopper_backward_at_any_length(monkeypatch):
     monkeypatch.setattr(_choice, "TOO_FEW_KEYS", {64: 0, 128: 0})
+    monkeypatch.setattr(_choice, "FEWEST_KEYS_AN_SM", 0)

@@ -62,7 +62,8 @@ def outputs():
 
 
 if __name__ == "__main__":
-    _choice.TOO_FEW_KEYS = {64: 0, 128: 0}  # or these short cases would miss that backward pass
+    # Or these short cases would miss Hopper's backward pass.
+    _choice.TOO_FEW_KEYS, _choice.FEWEST_KEYS_AN_SM = {64: 0, 128: 0}, 0
     count = 0
     for out in outputs():
         if out.requires_grad:

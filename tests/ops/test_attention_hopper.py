@@ -57,10 +57,12 @@ def test_which_problems_they_take(gpu, q, chosen):
         (4096, 128, 0, 1024, True),
         (4096, 128, 4, None, True),
         (4096, 64, 0, None, True),
-        (128, 128, 0, None, False),
+        (4096, 128, 0, 256, False),
         (4096, 128, 0, 128, False),
         (4096, 128, 32, None, False),
         (4096, 256, 0, None, False),
+        (1024, 64, 0, None, False),
+        (512, 128, 0, None, False),  # too few jobs to fill the GPU
     ],
 )
 def test_the_backward_pass_needs_enough_keys(length, dim, n_sequences, window, chosen):

@@ -11,7 +11,8 @@ HEAD_SIZES = range(48, 129, 16)  # padded to 64 or 128
 FEWEST_QUERIES = 65  # with fewer, the second consumer would have none
 # The backward pass sends the gradient of q through memory in fp32. That pays only if the products
 # that it saves are long enough: if a query sees more than this many keys, by padded head size.
-TOO_FEW_KEYS = {64: 512, 128: 256}
+TOO_FEW_KEYS = {64: 1536, 128: 256}
+FEWEST_KEYS_AN_SM = 128  # one job. With fewer, programs spend their time waiting for their turns.
 
 
 def suits(q: Tensor, offsets: Tensor | None) -> bool:
@@ -32,4 +33,8 @@ def suits_backward(q: Tensor, k: Tensor, offsets: Tensor | None, window: int | N
     """Only the GPU has seen the offsets, so packed sequences go by their mean length."""
     n_keys = k.shape[2] / max(count_sequences(offsets), 1)
     reach = min(n_keys, window or n_keys)
-    return suits(q, offsets) and reach > TOO_FEW_KEYS[padded_head_size(q.shape[3])]
+    return (
+        suits(q, offsets)
+        and reach > TOO_FEW_KEYS[padded_head_size(q.shape[3])]
+        and k.shape[:3].numel() >= FEWEST_KEYS_AN_SM * gpu_of(q).sm_count
+    )
