@@ -12,7 +12,6 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from kernelbook.ops.attention._addressing import address, padded_head_size, strided
 from kernelbook.ops.attention._forward import LOG2_E
@@ -28,7 +27,6 @@ from kernelbook.ops.attention.hopper._jobs import (
     SIZES,
     list_jobs,
     neighbours_together,
-    new_mailbox,
     read_job,
     take_job,
 )
@@ -45,11 +43,11 @@ from kernelbook.ops.attention.hopper._ring import (
 )
 from kernelbook.ops.attention.hopper._rows import (
     corner,
+    describe_flat,
     describe_heads,
     other_rows,
     own_rows,
 )
-from kernelbook.runtime._device import gpu_of
 from kernelbook.runtime._gluon import async_atomic_add, async_load, async_store
 
 KEYS_IN_BACKWARD = 128
@@ -57,7 +55,6 @@ _BLOCK_K = gl.constexpr(KEYS_IN_BACKWARD)
 # Jobs that go through the same queries side by side, and so find them in L2. With more, the last
 # head's longest jobs start too late.
 _NEIGHBOURS = 8
-_STATS_LAYOUT = gl.NVMMASharedLayout(0, 32, rank=1)
 
 
 class _Memory(NamedTuple):
@@ -94,11 +91,11 @@ def _slot(job, head, tile, sizes, BLOCK_Q: gl.constexpr):
 
 @gluon.jit
 def _produce(
-    Q, K, V, GradOut, Stats, jobs_ptr, n_jobs, memory, sizes, window, CAUSAL: gl.constexpr
+    Q, K, V, GradOut, Stats, Jobs, counter_ptr, memory, sizes, window, CAUSAL: gl.constexpr
 ):
     BLOCK_Q: gl.constexpr = Q.block_type.shape[-2]
     n, count = 0, 0  # jobs and steps so far
-    job = take_job(jobs_ptr, n_jobs, memory.mailbox, n)
+    job = take_job(Jobs, counter_ptr, memory.mailbox, n)
     while job.exists:
         first_head = job.head * sizes.share_size
         keys = corner(K, own_rows(job), first_head // sizes.group, job.first)
@@ -117,7 +114,7 @@ def _produce(
                 async_load(Stats, [stats_start], full, memory.stats.index(index))
                 count += 1
         n += 1
-        job = take_job(jobs_ptr, n_jobs, memory.mailbox, n)
+        job = take_job(Jobs, counter_ptr, memory.mailbox, n)
 
 
 @gluon.jit
@@ -210,13 +207,13 @@ def _consume(
 
 @gluon.jit(do_not_specialize=SIZES)
 def _hopper_backward_kernel(
-    Q, K, V, GradOut, Stats, Sums, GradK, GradV, turns_ptr, jobs_ptr, n_jobs,
+    Q, K, V, GradOut, Stats, Sums, GradK, GradV, turns_ptr, Jobs, counter_ptr,
     n_heads, n_slots, share_size, group, scale, window,
     CAUSAL: gl.constexpr, DIM: gl.constexpr,
 ):  # fmt: skip
     pooled_layout: gl.constexpr = gl.NVMMASharedLayout(128, 16, rank=2)
     memory = _Memory(
-        new_mailbox(4), new_ring_for(K, 2, 2), new_ring_for(Q, 2, 2),
+        new_ring_for(Jobs, 2, 5), new_ring_for(K, 2, 2), new_ring_for(Q, 2, 2),
         new_buffers(GradOut, 2), new_buffers(Stats, 2),
         gl.allocate_shared_memory(Q.dtype, [2, _BLOCK_K, Q.block_type.shape[-2]], pooled_layout),
         (new_ring_for(Sums, 2, 1), new_ring_for(Sums, 2, 1)),
@@ -228,7 +225,7 @@ def _hopper_backward_kernel(
                         CAUSAL, DIM, gl.constexpr(0))),
             (_consume, (GradK, GradV, memory, share_size, scale, window,
                         CAUSAL, DIM, gl.constexpr(1))),
-            (_produce, (Q, K, V, GradOut, Stats, jobs_ptr, n_jobs, memory, sizes, window, CAUSAL)),
+            (_produce, (Q, K, V, GradOut, Stats, Jobs, counter_ptr, memory, sizes, window, CAUSAL)),
             (_write, (Sums, turns_ptr, memory, sizes, window, CAUSAL, gl.constexpr(0))),
             (_write, (Sums, turns_ptr, memory, sizes, window, CAUSAL, gl.constexpr(1))),
         ],
@@ -248,16 +245,15 @@ def launch_backward(
     block_d, block_k = padded_head_size(dim), KEYS_IN_BACKWARD
     block_q = 8192 // block_d  # which gives each consumer 64 by 64 of Q's gradient
     tiles = prepare(k, out, grad_out, lse, grad_lse, q_offsets, k_offsets, block_q)
-    jobs, n_jobs = list_jobs(
+    jobs, n_programs = list_jobs(
         grad_k, q, k_offsets, q_offsets, block_k, neighbours_together, _NEIGHBOURS
     )
     heights = (q, block_q), (k, block_k), (v, block_k), (grad_out, block_q)
-    _hopper_backward_kernel[(min(n_jobs, gpu_of(q).sm_count),)](
+    _hopper_backward_kernel[(n_programs,)](
         *(describe_heads(x, height, block_d, packed) for x, height in heights),
-        TensorDescriptor(tiles.stats, [tiles.stats.numel()], [1], [2 * block_q], _STATS_LAYOUT),
-        describe_heads(tiles.sums, 64, 64, packed), strided(grad_k), strided(grad_v),
-        tiles.turns, jobs, n_jobs, n_heads, tiles.slots_a_head,
-        n_heads // grad_k.shape[1], n_heads // k.shape[1], scale, window,
-        causal, dim, num_warps=4, maxnreg=168,  # the mean of 240, 240 and 24
+        describe_flat(tiles.stats, 2 * block_q), describe_heads(tiles.sums, 64, 64, packed),
+        strided(grad_k), strided(grad_v), tiles.turns, jobs, jobs.base,
+        n_heads, tiles.slots_a_head, n_heads // grad_k.shape[1], n_heads // k.shape[1],
+        scale, window, causal, dim, num_warps=4, maxnreg=168,  # the mean of 240, 240 and 24
     )  # fmt: skip
     finish(tiles, k, grad_q, q_offsets, k_offsets, scale)

@@ -36,5 +36,5 @@ def suits_backward(q: Tensor, k: Tensor, offsets: Tensor | None, window: int | N
     return (
         suits(q, offsets)
         and reach > TOO_FEW_KEYS[padded_head_size(q.shape[3])]
-        and k.shape[:3].numel() >= FEWEST_KEYS_AN_SM * gpu_of(q).sm_count
+        and FEWEST_KEYS_AN_SM * gpu_of(q).sm_count <= k.shape[:3].numel() < 2**30
     )

@@ -23,7 +23,6 @@ from kernelbook.ops.attention.hopper._jobs import (
     SIZES,
     list_jobs,
     longest_first,
-    new_mailbox,
     read_job,
     take_job,
 )
@@ -42,7 +41,6 @@ from kernelbook.ops.attention.hopper._rows import (
     own_rows,
 )
 from kernelbook.ops.attention.hopper._softmax import attend
-from kernelbook.runtime._device import gpu_of
 from kernelbook.runtime._gluon import async_store
 
 BLOCK_Q, BLOCK_K = gl.constexpr(128), gl.constexpr(128)
@@ -69,10 +67,10 @@ def fetch_keys_and_values(K, V, tiles, count, sequence, head, row, n_steps):
 
 
 @gluon.jit
-def _produce(Q, K, V, jobs_ptr, n_jobs, rings, group, window, CAUSAL: gl.constexpr):
+def _produce(Q, K, V, Jobs, counter_ptr, rings, group, window, CAUSAL: gl.constexpr):
     mailbox, queries, tiles = rings
     n, count = 0, 0  # jobs and tiles so far
-    job = take_job(jobs_ptr, n_jobs, mailbox, n)
+    job = take_job(Jobs, counter_ptr, mailbox, n)
     while job.exists:
         fetch(queries, 2 * n, Q, corner(Q, own_rows(job), job.head, job.first))
         fetch(queries, 2 * n + 1, Q, corner(Q, own_rows(job), job.head, job.first + GROUP_ROWS))
@@ -80,7 +78,7 @@ def _produce(Q, K, V, jobs_ptr, n_jobs, rings, group, window, CAUSAL: gl.constex
         key_head = job.head // group
         fetch_keys_and_values(K, V, tiles, count, other_rows(job), key_head, start, n_steps)
         n, count = n + 1, count + 2 * n_steps
-        job = take_job(jobs_ptr, n_jobs, mailbox, n)
+        job = take_job(Jobs, counter_ptr, mailbox, n)
 
 
 @gluon.jit
@@ -129,16 +127,16 @@ def _consume(
 
 @gluon.jit(do_not_specialize=SIZES)
 def _hopper_attention_kernel(
-    Q, K, V, Out, lse_ptr, jobs_ptr, n_jobs, q_length, n_heads, group, scale, window,
+    Q, K, V, Out, lse_ptr, Jobs, counter_ptr, q_length, n_heads, group, scale, window,
     CAUSAL: gl.constexpr,
 ):  # fmt: skip
-    rings = (new_mailbox(2), new_ring_for(Q, 2, 1), new_ring_for(K, RING_SIZE, 2))
+    rings = (new_ring_for(Jobs, 2, 3), new_ring_for(Q, 2, 1), new_ring_for(K, RING_SIZE, 2))
     outputs, numbers = new_buffers(Out, 2), (q_length, n_heads, scale)
     gl.warp_specialize(
         [
             (_consume, (Out, lse_ptr, rings, outputs, numbers, window, CAUSAL, gl.constexpr(0))),
             (_consume, (Out, lse_ptr, rings, outputs, numbers, window, CAUSAL, gl.constexpr(1))),
-            (_produce, (Q, K, V, jobs_ptr, n_jobs, rings, group, window, CAUSAL)),
+            (_produce, (Q, K, V, Jobs, counter_ptr, rings, group, window, CAUSAL)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[232, 40],
@@ -152,10 +150,10 @@ def launch_forward(
 ) -> None:  # fmt: skip
     """Fills `out`, and `lse` with each row's log-sum-exp in base 2."""
     (_, n_heads, q_length, dim), packed = q.shape, q_offsets is not None
-    jobs, n_jobs = list_jobs(q, k, q_offsets, k_offsets, BLOCK_Q.value, longest_first)
+    jobs, n_programs = list_jobs(q, k, q_offsets, k_offsets, BLOCK_Q.value, longest_first)
     heights = (q, GROUP_ROWS), (k, BLOCK_K), (v, BLOCK_K), (out, GROUP_ROWS)
-    _hopper_attention_kernel[(min(n_jobs, gpu_of(q).sm_count),)](
+    _hopper_attention_kernel[(n_programs,)](
         *(describe_heads(x, height.value, padded_head_size(dim), packed) for x, height in heights),
-        lse, jobs, n_jobs, q_length, n_heads, n_heads // k.shape[1], scale, window, causal,
+        lse, jobs, jobs.base, q_length, n_heads, n_heads // k.shape[1], scale, window, causal,
         num_warps=4, maxnreg=168,  # the mean of 232, 232 and 40
     )  # fmt: skip

@@ -1,7 +1,7 @@
 """The list of tiles to work on, and how the warps of a persistent program take them in turn.
 
 A small kernel writes one row for each job. A program's producer takes the next row by adding one
-to a counter, and passes it on to the other warps through a ring.
+to a counter, and passes it on to the other warps through a ring, the mailbox.
 """
 
 from typing import Any, NamedTuple
@@ -12,23 +12,23 @@ import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from kernelbook.ops._tiles import tile_in_bands
 from kernelbook.ops.attention._addressing import count_sequences, locate_slot, schedule
-from kernelbook.ops.attention.hopper._ring import (
-    new_ring,
-    release,
-    wait_until_empty,
-    wait_until_full,
-)
+from kernelbook.ops.attention.hopper._ring import fetch, release, wait_until_full
+from kernelbook.ops.attention.hopper._rows import describe_flat
+from kernelbook.runtime._device import gpu_of
 
 # A new length, batch size or number of heads must not mean a new kernel.
 SIZES = [
     "n_sequences", "own_length", "other_length", "q_length", "k_length", "window",
-    "n_heads", "group", "share_size", "n_pairs", "n_slots", "together", "n_jobs",
+    "n_heads", "group", "share_size", "n_pairs", "n_slots", "together",
 ]  # fmt: skip
-_ROW = tl.constexpr(16)  # integers. Row 0 holds the counter.
+_ROW = tl.constexpr(
+    32
+)  # integers, as TMA needs buffers 128 bytes apart. Row 0 is the counter.
 
 
 class Job(NamedTuple):
@@ -83,8 +83,9 @@ def neighbours_together(index, n_pairs, n_slots, together):
 def list_jobs(
     own: Tensor, other: Tensor, own_offsets: Tensor | None, other_offsets: Tensor | None,
     block: int, order: Any, together: int | None = None,
-) -> tuple[Tensor, int]:  # fmt: skip
-    """The jobs for tiles of `block` rows of `own`, in one of those two orders, and their number."""
+) -> tuple[TensorDescriptor, int]:  # fmt: skip
+    """The jobs for tiles of `block` rows of `own`, in one of those two orders, and how many
+    programs should share them."""
     n_pairs, n_slots, fitting = schedule(own, other, own_offsets, block)
     n_jobs = n_pairs * n_slots
     jobs = own.new_empty((n_jobs + 1, _ROW.value), dtype=torch.int32)
@@ -93,13 +94,7 @@ def list_jobs(
         other.shape[2], own.shape[1], n_pairs, n_slots, together or fitting, order, block,
         num_warps=1,
     )  # fmt: skip
-    return jobs, n_jobs
-
-
-@gluon.jit
-def new_mailbox(READERS: gl.constexpr):
-    layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    return new_ring(gl.allocate_shared_memory(gl.int32, [2, _ROW], layout), READERS)
+    return describe_flat(jobs, _ROW.value), min(n_jobs, gpu_of(own).sm_count)
 
 
 @gluon.jit
@@ -123,19 +118,19 @@ def _as_job(row):
 
 
 @gluon.jit
-def take_job(jobs_ptr, n_jobs, mailbox, n):
-    """Takes the next job that no program has taken, and posts it as this program's `n`th."""
-    ticket = gl.atomic_add(jobs_ptr, 1, sem="relaxed")
-    row_ptr = jobs_ptr + (ticket.to(gl.int64) + 1) * _ROW
-    row = gl.load(row_ptr + _columns(), mask=ticket < n_jobs, other=0)
-    buffer, full = wait_until_empty(mailbox, n)
-    buffer.store(row)
-    mbarrier.arrive(full)
+def read_job(mailbox, n):
+    row = wait_until_full(mailbox, n).load(_columns().type.layout)
+    fence_async_shared()  # so that TMA does not overwrite what the threads have yet to read
+    release(mailbox, n)
     return _as_job(row)
 
 
 @gluon.jit
-def read_job(mailbox, n):
-    row = wait_until_full(mailbox, n).load(_columns().type.layout)
-    release(mailbox, n)
-    return _as_job(row)
+def take_job(Jobs, counter_ptr, mailbox, n):
+    """Takes the next job that no program has taken, and posts it as this program's `n`th.
+
+    Beyond the last row, TMA loads zeros, which is a job that does not exist.
+    """
+    ticket = gl.atomic_add(counter_ptr, 1, sem="relaxed")
+    fetch(mailbox, n, Jobs, [(ticket + 1) * _ROW])
+    return read_job(mailbox, n)

@@ -35,15 +35,9 @@ def new_buffers(desc, COUNT: gl.constexpr):
 
 
 @gluon.jit
-def new_ring(buffers, READERS: gl.constexpr):
-    """Each item has one writer, and this many groups of warps that read it."""
-    size: gl.constexpr = buffers.shape[0]
-    return Ring(buffers, _new_barriers(size, 1), _new_barriers(size, READERS))
-
-
-@gluon.jit
 def new_ring_for(desc, SIZE: gl.constexpr, READERS: gl.constexpr):
-    return new_ring(new_buffers(desc, SIZE), READERS)
+    """For the tiles of a descriptor. Each has one writer, and this many roles that read it."""
+    return Ring(new_buffers(desc, SIZE), _new_barriers(SIZE, 1), _new_barriers(SIZE, READERS))
 
 
 @gluon.jit

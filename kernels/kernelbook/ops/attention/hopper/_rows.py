@@ -18,6 +18,12 @@ from kernelbook.runtime._descriptors import outer_strides
 _LAYOUTS = {
     (size, rank): gl.NVMMASharedLayout(128, 8 * size, rank) for size in (2, 4) for rank in (4, 5)
 }
+_FLAT = gl.NVMMASharedLayout(0, 32, rank=1)
+
+
+def describe_flat(x: Tensor, length: int) -> TensorDescriptor:
+    """A contiguous tensor of 32-bit numbers, as one long row."""
+    return TensorDescriptor(x, [x.numel()], [1], [length], _FLAT)
 
 
 def describe_heads(x: Tensor, height: int, width: int, packed: bool) -> TensorDescriptor:
