@@ -21,6 +21,7 @@ parts:
     chapters:
       - file: book/3-attention/12-flash-attention
       - file: book/3-attention/13-the-backward-pass
+      - file: book/3-attention/14-hopper
   - caption: "Part 4: LLM specifics"
     chapters:
       - file: book/4-llm-specifics/15-rope

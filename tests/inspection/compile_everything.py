@@ -18,9 +18,9 @@ from kernelbook.inspection import compile_launches
 from kernelbook.steps.activations import libdevice_gelu
 from tests.contract.entries import ENTRIES, as_tuple
 from tests.inspection import tiled_launches
+from tests.inspection.sass_faults import waits_for_every_product
 
 ROW_OPS = [entry for entry in ENTRIES.values() if not entry.is_tiled]
-_GLUON_FORWARD = ("_hopper_attention_kernel", "_ring_kernel", "_specialised_kernel")
 
 # fp32 at 8192 is the most shared memory that a row kernel asks for; 131072 takes the looped ones.
 PROBLEMS = [
@@ -52,26 +52,6 @@ def _steps_and_special_layouts(architecture):
     square = torch.empty(4096, 4096, device="meta")
     libdevice_gelu(square)
     kernelbook.add(square, square.T)
-
-
-def _waits_for_every_product(kernel):
-    """ptxas sometimes gives up on overlapping wgmma instructions, and says nothing."""
-    sass = kernel._dump("-sass")
-    return 0 < sass.count("GMMA") <= sass.count("WARPGROUP.DEPBAR")
-
-
-def _overwrites_its_queries(kernel):
-    """ptxas has given the queries' registers to the weights, in a loop that still needed them."""
-    sass = kernel.sass
-    for branch in re.finditer(r"BRA `\((\.L\w+)\)", sass):
-        loop = sass[sass.index(f"{branch[1]}:") : branch.start()]
-        first_product = re.search(r"HGMMA\S* R\d+, (R\d+), gdesc\[\w+\],", loop)
-        if first_product and "LDSM" not in loop and "USETMAXREG" not in loop:  # a loop over keys
-            # It is fine to write there if each step first copies the queries back.
-            first_write = re.search(rf"^\s*\S+ {first_product[1]},", loop, flags=re.MULTILINE)
-            if first_write and first_write.start() > first_product.start():
-                return True
-    return False
 
 
 def main(architecture):
@@ -109,10 +89,7 @@ def main(architecture):
         report["unvectorised"] = sorted(
             {k.name for k in aligned + tiled if len(narrow.findall(k.ptx)) > 1}
         )
-        report["serialised"] = sorted({k.name for k in tiled if _waits_for_every_product(k)})
-        report["overwriting"] = sorted(
-            {k.name for k in kernels if k.name in _GLUON_FORWARD and _overwrites_its_queries(k)}
-        )
+        report["serialised"] = sorted({k.name for k in tiled if waits_for_every_product(k)})
         report["most_spilled_by_tiles"] = max(k.spilled_bytes for k in tiled)
     print(json.dumps(report))
 

@@ -57,7 +57,7 @@ def _softmax_step(scores, row_max, row_sum, scale_log2):
 
 @gluon.jit
 def _ring_kernel(Q, K, V, Out, length, scale, CAUSAL: gl.constexpr):
-    """One warp group, which starts its own loads, three tiles ahead."""
+    """One warp group, which starts its own loads, a step ahead."""
     first_query, head, batch = gl.program_id(0) * GROUP_ROWS, gl.program_id(1), gl.program_id(2)
     n_steps = gl.cdiv(first_query + GROUP_ROWS if CAUSAL else length, BLOCK_K)
     view = (first_query, (length, length), None)

@@ -124,12 +124,12 @@ def _run(PTX: gl.constexpr):
 
 @gluon.jit
 def _add_in_turn(Sums, place, halves, count, turn_ptr, first_key, is_first, BLOCK_Q: gl.constexpr):
-    if not is_first:
+    if not is_first:  # (1)
         while gl.atomic_add(turn_ptr, 0, sem="acquire") != first_key:
             pass
         _run("fence.proxy.async.global;")  # TMA's accesses are not ordered with a thread's own
     sequence, head, row = place
-    for i in gl.static_range(2):
+    for i in gl.static_range(2):  # (2)
         half = wait_until_full(halves[i], count)
         target = corner(Sums, sequence, head, row + i * (BLOCK_Q - 64), i * (128 - BLOCK_Q))
         if is_first:  # so the sums need no clearing
@@ -140,7 +140,7 @@ def _add_in_turn(Sums, place, halves, count, turn_ptr, first_key, is_first, BLOC
     release(halves[0], count)
     release(halves[1], count)
     _run("cp.async.bulk.wait_group 0; fence.proxy.async.global; bar.warp.sync -1;")  # and written
-    gl.atomic_xchg(turn_ptr, first_key + _BLOCK_K, sem="release")
+    gl.atomic_xchg(turn_ptr, first_key + _BLOCK_K, sem="release")  # (3)
 
 
 @gluon.jit

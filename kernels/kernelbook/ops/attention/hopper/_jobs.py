@@ -26,9 +26,7 @@ SIZES = [
     "n_sequences", "own_length", "other_length", "q_length", "k_length", "window",
     "n_heads", "group", "share_size", "n_pairs", "n_slots", "together",
 ]  # fmt: skip
-_ROW = tl.constexpr(
-    32
-)  # integers, as TMA needs buffers 128 bytes apart. Row 0 is the counter.
+_ROW = tl.constexpr(32)  # integers, as TMA needs buffers 128 bytes apart. Row 0 is the counter.
 
 
 class Job(NamedTuple):

@@ -1,0 +1,76 @@
+"""Gluon changes between Triton's releases, and has no interpreter. So compile it under each."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import kernelbook
+from kernelbook.inspection import compile_for, compile_launches
+from kernelbook.steps.hopper_attention import hopper_attention
+from kernelbook.steps.hopper_matmul import specialised_matmul
+from tests.inspection.sass_faults import overwrites_its_queries, waits_for_every_product
+
+pytestmark = pytest.mark.quick
+
+
+def new(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
+
+
+def dense():
+    return kernelbook.attention(*new(3, 4, 8, 4096, 128), causal=True)
+
+
+def packed():
+    offsets = torch.empty(3, dtype=torch.int32, device="meta")
+    q, k, v = new(3, 8192, 8, 48, dtype=torch.float16)
+    return kernelbook.attention_varlen(q, k, v, offsets, offsets, window=2000)
+
+
+def exponentials_overlap_a_product(kernel):
+    between_waits = re.search(r"gsb0, 0x1\n(.*?)gsb0, 0x0\n", kernel.sass, flags=re.DOTALL)
+    return between_waits[1].count("MUFU.EX2") >= 32
+
+
+@pytest.mark.parametrize("call", [dense, packed])
+def test_both_passes_fit_and_keep_their_schedule(call):
+    def train():
+        out = call()
+        out.backward(torch.empty_like(out))
+
+    kernels = {kernel.name: kernel for kernel in compile_launches(train, "H100")}
+    forward, backward = kernels["_hopper_attention_kernel"], kernels["_hopper_backward_kernel"]
+    for kernel in (forward, backward):
+        assert kernel.fits_shared_memory
+        assert kernel.spilled_bytes <= 96
+        assert "USETMAXREG" in kernel.sass
+        assert not waits_for_every_product(kernel)
+    assert exponentials_overlap_a_product(forward)
+    assert not overwrites_its_queries(forward)
+
+
+@pytest.mark.parametrize("step", ["ring", "turns", "overlap"])
+def test_the_steps_of_attention(step):
+    kernel = compile_for("H100", hopper_attention, *new(3, 1, 1, 256, 128), step, causal=True)
+    assert kernel.fits_shared_memory
+    assert not overwrites_its_queries(kernel)
+    assert not waits_for_every_product(kernel)
+
+
+def test_the_product():
+    kernel = compile_for("H100", specialised_matmul, *new(2, 256, 256))
+    assert kernel.fits_shared_memory
+    assert "USETMAXREG" in kernel.sass
+
+
+@pytest.mark.parametrize(("weights", "overwrites"), [("R152", True), ("R184", False)])
+def test_overwritten_queries_would_be_noticed(weights, overwrites):
+    sass = f""".L_x_1:
+      HGMMA.64x128x16.F32.BF16 R24, R152, gdesc[UR20], RZ, !UPT, gsb0
+      F2FP.BF16.F32.PACK_AB {weights}, R25, R24
+      HGMMA.64x128x16.F32.BF16 R88, {weights}, gdesc[UR20].tnspB, R88, gsb0
+      @P0 BRA `(.L_x_1)
+    """
+    assert overwrites_its_queries(SimpleNamespace(sass=sass)) == overwrites
