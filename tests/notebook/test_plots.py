@@ -25,9 +25,9 @@ def test_contenders_that_meet_have_different_colours(case):
 def test_a_share_is_of_the_fastest_peer_even_if_it_is_not_drawn(shown):
     record = made_up_sweep("attention-causal")
     html = shown(nb.bars, record, "share", only=["ours", "flash"])
-    assert "speed (% of the fastest peer): ours 125, flash 83.3" in html
+    assert "speed (% of the fastest peer): ours 150, flash 85.7" in html
     html = shown(nb.plot, record, "share", only=["ours"], against="standard")
-    assert "ours: 200, 200, 200, 200, 200, not run, not run." in html
+    assert "ours: 225, 225, 225, 225, 225, not run, not run." in html
 
 
 def test_a_share_needs_something_to_be_a_share_of():

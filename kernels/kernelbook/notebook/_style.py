@@ -33,6 +33,7 @@ _FIXED = {
     "ping-pong, cluster": (PINK, "X"),
     "standard": (GREY, "s"),
     "portable": (GREEN, "^"),
+    "ring": (GREY, "o"),
     "descriptors": (PINK, "p"),
     "not split": (YELLOW, "P"),
     "one head each": (SKY, "v"),
