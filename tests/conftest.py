@@ -2,8 +2,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from kernelbook.ops.attention.hopper import _choice
+from kernelbook.ops.attention import hopper
 from kernelbook.runtime._tuning_cache import tuned_configs
+from tests.helpers import whenever_hopper_can
 
 settings.register_profile(
     "seeded",
@@ -25,5 +26,4 @@ def _same_start(monkeypatch, tmp_path):
 
 @pytest.fixture
 def _hopper_backward_at_any_length(monkeypatch):
-    monkeypatch.setattr(_choice, "TOO_FEW_KEYS", {64: 0, 128: 0})
-    monkeypatch.setattr(_choice, "FEWEST_KEYS_AN_SM", 0)
+    monkeypatch.setattr(hopper, "suits_backward", whenever_hopper_can)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from kernelbook.ops.attention import hopper
 from kernelbook.runtime import DEVICE, ON_GPU, Gpu
 
 ROOT = Path(__file__).parent.parent
@@ -15,6 +16,11 @@ L4 = Gpu("Test L4", (8, 9), 58, 99 * 2**10, 48 * 2**20, 22 * 2**30)
 T4 = Gpu("Test T4", (7, 5), 40, 64 * 2**10, 4 * 2**20, 15 * 2**30)
 ON_HOPPER = ON_GPU and torch.cuda.get_device_capability()[0] == 9
 needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
+
+
+def whenever_hopper_can(q, k, offsets, window):
+    """In place of `hopper.suits_backward`, which also asks whether that pass would be faster."""
+    return hopper.suits(q, offsets)
 
 
 def randn(*shape, dtype=torch.float32, scale=1.0, shift=0.0, train=True):

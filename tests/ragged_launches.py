@@ -3,9 +3,9 @@
 import torch
 
 import kernelbook
-from kernelbook.ops.attention.hopper import _choice
+from kernelbook.ops.attention import hopper
 from kernelbook.runtime import DEVICE
-from tests.helpers import randn
+from tests.helpers import randn, whenever_hopper_can
 
 # A head size and options. The large scale makes the forward pass's guess fail.
 ATTENTION = [
@@ -62,8 +62,7 @@ def outputs():
 
 
 if __name__ == "__main__":
-    # Or these short cases would miss Hopper's backward pass.
-    _choice.TOO_FEW_KEYS, _choice.FEWEST_KEYS_AN_SM = {64: 0, 128: 0}, 0
+    hopper.suits_backward = whenever_hopper_can
     count = 0
     for out in outputs():
         if out.requires_grad:

@@ -26,7 +26,7 @@ def dense():
 def packed():
     offsets = torch.empty(3, dtype=torch.int32, device="meta")
     q, k, v = new(3, 8192, 8, 48, dtype=torch.float16)
-    return kernelbook.attention_varlen(q, k, v, offsets, offsets, window=2000)
+    return kernelbook.attention_varlen(q, k, v, offsets, offsets, window=5000)
 
 
 def exponentials_overlap_a_product(kernel):

@@ -32,9 +32,11 @@ def suits(q: Tensor, offsets: Tensor | None) -> bool:
 def suits_backward(q: Tensor, k: Tensor, offsets: Tensor | None, window: int | None) -> bool:
     """Only the GPU has seen the offsets, so packed sequences go by their mean length."""
     n_keys = k.shape[2] / max(count_sequences(offsets), 1)
-    reach = min(n_keys, window or n_keys)
     return (
         suits(q, offsets)
-        and reach > TOO_FEW_KEYS[padded_head_size(q.shape[3])]
+        # A sliding window measured slower. Its jobs start at different queries, so they probably
+        # drift too far apart to find each other's tiles in L2.
+        and (window is None or window >= n_keys)
+        and n_keys > TOO_FEW_KEYS[padded_head_size(q.shape[3])]
         and FEWEST_KEYS_AN_SM * gpu_of(q).sm_count <= k.shape[:3].numel() < 2**30
     )
