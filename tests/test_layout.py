@@ -20,7 +20,9 @@ def test_every_function_but_a_kernel_is_annotated():
         for node in ast.walk(ast.parse(path.read_text())):
             if not isinstance(node, ast.FunctionDef):
                 continue
-            if any(".jit" in ast.unparse(decorator) for decorator in node.decorator_list):
+            if any(
+                ast.unparse(d).startswith(("triton.jit", "gluon.jit")) for d in node.decorator_list
+            ):
                 continue
             arguments = [a for a in ast.walk(node.args) if isinstance(a, ast.arg)]
             if not node.returns or any(

@@ -15,7 +15,7 @@ from kernelbook.ops.attention import _op, hopper
 from kernelbook.runtime import INTERPRETING
 from kernelbook.runtime._device import configs_for
 from kernelbook.testing import check, with_gradients
-from tests.helpers import H100, L4, ON_HOPPER
+from tests.helpers import H100, L4, needs_hopper
 from tests.ops.test_attention import BF16, check_attention, qkv
 from tests.ops.test_attention_varlen import check_varlen, packed, step
 
@@ -25,9 +25,8 @@ both_sizes = pytest.mark.parametrize("dim", [64, 128])
 both_dtypes = pytest.mark.parametrize("dtype", [torch.float16, BF16], ids=str)
 
 
-def needs_hopper(test):
-    test = pytest.mark.usefixtures("_hopper_backward_at_any_length")(test)
-    return pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")(test)
+def both_passes_on_hopper(test):
+    return needs_hopper(pytest.mark.usefixtures("_hopper_backward_at_any_length")(test))
 
 
 def queries(length=300, dim=128, dtype=BF16):
@@ -72,7 +71,7 @@ def test_the_backward_pass_needs_enough_keys(length, dim, n_sequences, window, c
         assert hopper.suits_backward(q, q, offsets, window) == chosen
 
 
-@pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
+@needs_hopper
 @every_mask
 def test_their_forward_pass_with_the_portable_backward(mask):
     check_attention(*qkv(150, 100, dim=64), return_lse=True, **mask)
@@ -90,7 +89,7 @@ def test_the_interpreter_never_gets_them():
         assert not hopper.suits(queries(), None)
 
 
-@needs_hopper
+@both_passes_on_hopper
 @pytest.mark.parametrize("portable", [False, True])
 def test_portable_keeps_both_passes_off_them(portable, monkeypatch):
     calls = []
@@ -100,7 +99,7 @@ def test_portable_keeps_both_passes_off_them(portable, monkeypatch):
     assert calls == ([] if portable else ["launch_forward", "launch_backward"])
 
 
-@needs_hopper
+@both_passes_on_hopper
 @every_mask
 @both_sizes
 def test_masks_and_unequal_lengths(mask, dim):
@@ -108,14 +107,14 @@ def test_masks_and_unequal_lengths(mask, dim):
         check_attention(*qkv(*lengths, 4, 2, dim, batch=2), **mask)
 
 
-@needs_hopper
+@both_passes_on_hopper
 @both_dtypes
 @pytest.mark.parametrize("dim", [48, 80, 96, 112])
 def test_padded_head_sizes(dim, dtype):
     check_attention(*qkv(300, 307, dim=dim, dtype=dtype), causal=True)
 
 
-@needs_hopper
+@both_passes_on_hopper
 @both_sizes
 @pytest.mark.parametrize("n_shares", [1, 3])
 def test_more_jobs_than_programs(dim, n_shares, monkeypatch):
@@ -123,14 +122,14 @@ def test_more_jobs_than_programs(dim, n_shares, monkeypatch):
     check_attention(*qkv(1411, 1411, 30, 5, dim, batch=3), causal=True)
 
 
-@needs_hopper
+@both_passes_on_hopper
 @both_sizes
 def test_windows_narrower_and_wider_than_a_tile(dim):
     for window in (1, 2, 63, 64, 65, 127, 128, 129, 257, 2**40):
         check_attention(*qkv(600, 700, dim=dim), window=window)
 
 
-@needs_hopper
+@both_passes_on_hopper
 def test_rows_that_see_no_key_give_zeros_whatever_the_values():
     q, k, v = (x.detach() for x in qkv(400, 100, dim=64))
     out, lse = kernelbook.attention(q, k, v * torch.nan, causal=True, return_lse=True)
@@ -139,12 +138,12 @@ def test_rows_that_see_no_key_give_zeros_whatever_the_values():
     assert out[:, :, 300:].isnan().all()
 
 
-@needs_hopper
+@both_passes_on_hopper
 def test_the_log_sum_exp_has_a_gradient_too():
     check_attention(*qkv(300, 200, dim=64), causal=True, return_lse=True, scale=0.3)
 
 
-@needs_hopper
+@both_passes_on_hopper
 @both_dtypes
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_maximum_far_from_the_guess(causal, dtype):
@@ -155,7 +154,7 @@ def test_a_maximum_far_from_the_guess(causal, dtype):
         check_attention(*(x.requires_grad_() for x in (q, k, v)), causal=causal)
 
 
-@needs_hopper
+@both_passes_on_hopper
 @both_dtypes
 def test_a_guess_that_fails_at_every_step(dtype):
     q, k, v = (x.detach() for x in qkv(200, 1000, 1, dim=64, dtype=dtype))
@@ -164,7 +163,7 @@ def test_a_guess_that_fails_at_every_step(dtype):
         check_attention(q, k, v, return_lse=True)
 
 
-@needs_hopper
+@both_passes_on_hopper
 @pytest.mark.parametrize("height", [30, 100])
 def test_one_key_far_above_the_guess_gives_exactly_its_value(height):
     q, k, v = (x.detach() for x in qkv(100, 1000, 1, dim=64))
@@ -172,7 +171,7 @@ def test_one_key_far_above_the_guess_gives_exactly_its_value(height):
     assert torch.equal(kernelbook.attention(q, k, v), v[:, :, 700:701].expand_as(q))
 
 
-@needs_hopper
+@both_passes_on_hopper
 @both_dtypes
 def test_a_later_token_cannot_change_one_bit_of_an_earlier_output(dtype):
     q, k, v = (x.detach() for x in qkv(1000, 1000, dim=64, dtype=dtype))
@@ -184,7 +183,7 @@ def test_a_later_token_cannot_change_one_bit_of_an_earlier_output(dtype):
     assert after.isfinite().all()
 
 
-@needs_hopper
+@both_passes_on_hopper
 @settings(max_examples=25)
 @given(
     lengths=st.tuples(st.integers(65, 1200), st.integers(2, 1200)),
@@ -195,7 +194,7 @@ def test_any_lengths_and_mask(lengths, mask):
     check_attention(*qkv(*lengths, dim=128), **mask)
 
 
-@needs_hopper
+@both_passes_on_hopper
 @every_mask
 @both_sizes
 def test_uneven_and_empty_sequences(mask, dim):
@@ -205,7 +204,7 @@ def test_uneven_and_empty_sequences(mask, dim):
         check_varlen(*packed([0, 0, 3, 1] * 65, dim=dim), **mask)
 
 
-@needs_hopper
+@both_passes_on_hopper
 @settings(max_examples=15)
 @given(lengths=st.lists(st.integers(0, 700), max_size=6))
 def test_any_packed_lengths(lengths):
@@ -213,7 +212,7 @@ def test_any_packed_lengths(lengths):
     check_varlen(*packed([*lengths, 65], dim=128), causal=True)
 
 
-@needs_hopper
+@both_passes_on_hopper
 @both_sizes
 def test_nan_stays_in_its_own_sequence_and_rows_past_the_end_are_zero(dim):
     inputs = packed([100, 100, 100], left_over=100, dim=dim)
@@ -225,7 +224,7 @@ def test_nan_stays_in_its_own_sequence_and_rows_past_the_end_are_zero(dim):
         assert not result[300:].any()
 
 
-@needs_hopper
+@both_passes_on_hopper
 def test_bad_offsets_give_nan_everywhere():
     bad = [[0, 120, 80], [0, 80, 201], [0, -3, 200], [2, 80, 200], [0, 2**32 + 80, 2**32 + 200]]
     for side, offsets in itertools.product((3, 4), bad):
@@ -234,7 +233,7 @@ def test_bad_offsets_give_nan_everywhere():
         assert all(result.isnan().all() for result in step(inputs, causal=True))
 
 
-@needs_hopper
+@both_passes_on_hopper
 @every_mask
 @both_sizes
 def test_the_same_bits_three_hundred_times(mask, dim):
@@ -246,7 +245,7 @@ def test_the_same_bits_three_hundred_times(mask, dim):
         assert all(map(torch.equal, first, both_passes(grad_out)))
 
 
-@needs_hopper
+@both_passes_on_hopper
 def test_packed_sequences_give_the_same_bits_three_hundred_times():
     inputs = packed([1500, 7, 0, 900, 300], dim=128, heads=16)
     first = step(inputs, causal=True)
@@ -254,7 +253,7 @@ def test_packed_sequences_give_the_same_bits_three_hundred_times():
         assert all(map(torch.equal, first, step(inputs, causal=True)))
 
 
-@needs_hopper
+@both_passes_on_hopper
 def test_two_streams_can_share_the_gpu():
     """Programs wait for each other, so they must not count on all being on the GPU at once."""
     inputs = [qkv(2048, 2048, 16, 4, 128) for _ in range(2)]
@@ -270,7 +269,7 @@ def test_two_streams_can_share_the_gpu():
         assert all(map(torch.equal, results, expected))
 
 
-@needs_hopper
+@both_passes_on_hopper
 def test_views_of_one_projection():
     def split(function):
         return lambda x: function(*x.transpose(1, 2).split([4, 2, 2], dim=1), causal=True)

@@ -1,6 +1,7 @@
 """Measurements of attention that are not a race over shapes."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,12 +26,16 @@ _causal = functools.partial(attention, causal=True)
 _portable = functools.partial(_causal, portable=True)
 
 
-def _kernels() -> dict[str, Any]:
+def profile_step(function: Callable[..., torch.Tensor]) -> dict[str, Any]:
     (shape,) = llama_shapes(4096)
-    step = functools.partial(with_gradients(_portable), *llama_training_inputs(**shape))
+    step = functools.partial(with_gradients(function), *llama_training_inputs(**shape))
     step()
     flush_l2()
     return {"shape": shape, "kernels": [{"kernel": k, "ms": ms} for k, ms in kernel_times(step)]}
+
+
+def _kernels() -> dict[str, Any]:
+    return profile_step(_portable)
 
 
 def _guess() -> dict[str, Any]:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from kernelbook.bench._case import Case, Contender, Probe, Unavailable
-from kernelbook.bench._timer import Stopwatch, flush_l2, kernel_times, race, require_gpu
+from kernelbook.bench._timer import Stopwatch, race, require_gpu
 from kernelbook.bench.cases import _attention_peers as peers
 from kernelbook.bench.cases import _ncu, matmul
 from kernelbook.bench.cases import attention as cases
+from kernelbook.bench.cases.attention_probes import profile_step
 from kernelbook.ops.attention.dense import attention
 from kernelbook.runtime._tables import is_hopper
 from kernelbook.steps.hopper_attention import STEPS, hopper_attention
@@ -68,11 +69,7 @@ def _counters() -> dict[str, Any]:
 
 def _kernels() -> dict[str, Any]:
     _require_hopper()
-    (shape,) = cases.llama_shapes(4096)
-    step = functools.partial(with_gradients(_causal), *cases.llama_training_inputs(**shape))
-    step()
-    flush_l2()
-    return {"shape": shape, "kernels": [{"kernel": k, "ms": ms} for k, ms in kernel_times(step)]}
+    return profile_step(_causal)
 
 
 def _spread() -> dict[str, Any]:

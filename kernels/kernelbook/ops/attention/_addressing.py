@@ -62,14 +62,22 @@ def schedule(
 
 
 @triton.jit
+def longest_first(index, n_pairs, n_slots, together):
+    """The pair and slot of job `index`: `together` heads at a time, each from its last tile."""
+    pair, slot = tile_in_bands(index, n_pairs, n_slots, together)
+    return pair, n_slots - 1 - slot
+
+
+@triton.jit
 def locate(
     own_offsets_ptr, other_offsets_ptr, n_sequences, own_length, other_length,
     n_heads, n_pairs, n_slots, together, BLOCK: tl.constexpr, BACKWARDS: tl.constexpr,
 ):  # fmt: skip
     """`locate_slot` for this program, in the order that `schedule` chose."""
-    pair, slot = tile_in_bands(tl.program_id(0), n_pairs, n_slots, together)
     if BACKWARDS:
-        slot = n_slots - 1 - slot
+        pair, slot = longest_first(tl.program_id(0), n_pairs, n_slots, together)
+    else:
+        pair, slot = tile_in_bands(tl.program_id(0), n_pairs, n_slots, together)
     return locate_slot(
         own_offsets_ptr, other_offsets_ptr, n_sequences, own_length, other_length,
         n_heads, pair, slot, BLOCK,

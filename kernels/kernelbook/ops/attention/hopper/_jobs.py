@@ -65,13 +65,6 @@ def _list_jobs_kernel(
 
 
 @triton.jit
-def longest_first(index, n_pairs, n_slots, together):
-    """The portable kernel's order: `together` heads at a time, each from its last tile."""
-    pair, slot = tile_in_bands(index, n_pairs, n_slots, together)
-    return pair, n_slots - 1 - slot
-
-
-@triton.jit
 def neighbours_together(index, n_pairs, n_slots, together):
     """The first `together` tiles of each head in turn, then the next, and so on."""
     slot, pair = tile_in_bands(index, n_slots, n_pairs, together)
@@ -82,8 +75,8 @@ def list_jobs(
     own: Tensor, other: Tensor, own_offsets: Tensor | None, other_offsets: Tensor | None,
     block: int, order: Any, together: int | None = None,
 ) -> tuple[TensorDescriptor, int]:  # fmt: skip
-    """The jobs for tiles of `block` rows of `own`, in one of those two orders, and how many
-    programs should share them."""
+    """The jobs for tiles of `block` rows of `own`, and how many programs should share them.
+    The `order` is `longest_first` or `neighbours_together`."""
     n_pairs, n_slots, fitting = schedule(own, other, own_offsets, block)
     n_jobs = n_pairs * n_slots
     jobs = own.new_empty((n_jobs + 1, _ROW.value), dtype=torch.int32)
