@@ -24,6 +24,8 @@ from tests.helpers import ROOT
         ("ops/softmax.py", "# Back from the end", "# In reverse", False),
         ("ops/softmax.py", "As `torch.softmax`.", "Like torch's.", False),
         ("ops/softmax.py", "\n\n\n", "\n\n\n\n", False),
+        ("runtime/_mode.py", '"yes", "y")', '"yes")', False),
+        ("runtime/_device.py", "properties.total_memory", "0", False),
         ("ops/gelu.py", "0.044715", "0.05", False),
         ("runtime/_config.py", "tile=8192", "tile=4096", False),
     ],
@@ -61,6 +63,18 @@ def test_cuda_files_count_where_they_are_named(tmp_path, file, text, goes_stale)
     before = code_hash([softmax], root=tmp_path)
     (folder / file).write_text(text)
     assert (code_hash([softmax], root=tmp_path) != before) == goes_stale
+
+
+def test_follows_an_import_inside_a_function(tmp_path):
+    folder = tmp_path / "kernelbook" / "ops"
+    folder.mkdir(parents=True)
+    (folder / "softmax.py").write_text(
+        "def softmax():\n    from kernelbook.ops.late import kernel\n    return kernel()"
+    )
+    (folder / "late.py").write_text("def kernel(): return 1")
+    before = code_hash([softmax], root=tmp_path)
+    (folder / "late.py").write_text("def kernel(): return 2")
+    assert code_hash([softmax], root=tmp_path) != before
 
 
 def test_a_comprehensions_variable_is_not_a_definition():

@@ -15,8 +15,21 @@ from pathlib import Path
 from typing import Any
 
 _SOURCE_ROOT = Path(__file__).parent.parent.parent
-# Timing or checking in a new way does not change what was timed.
-_NOT_TIMED = ("kernelbook.bench._", "kernelbook.testing", "kernelbook.runtime._checks")
+_NOT_TIMED = (
+    # Timing or checking in a new way does not change what was timed.
+    "kernelbook.bench._", "kernelbook.testing", "kernelbook.runtime._checks.",
+    # Nor does finding out about the machine in a new way, which is done once,
+    "kernelbook.runtime._mode.", "kernelbook.runtime._device._describe",
+    "kernelbook.runtime._device.Gpu",
+    # or finding and reading files.
+    "kernelbook.runtime._tuning_cache.", "kernelbook._pretrained.", "kernelbook.text.",
+    # The interpreter is never timed.
+    "kernelbook.interpreter",
+)  # fmt: skip
+
+
+def _is_timed(name: str) -> bool:
+    return name.startswith("kernelbook.") and not name.startswith(_NOT_TIMED)
 
 
 def _path(root: Path, module: str) -> Path | None:
@@ -36,8 +49,8 @@ def _top_level(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
 def _index(source: str) -> tuple[dict[str, list[ast.stmt]], dict[str, tuple[str, str]]]:
     """A module's own definitions by name, and where each of its imported names comes from."""
     definitions: dict[str, list[ast.stmt]] = defaultdict(list)
-    imports = {}
-    for node in _top_level(ast.parse(source).body):
+    tree = ast.parse(source)
+    for node in _top_level(tree.body):
         match node:
             case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
                 definitions[name].append(node)
@@ -47,8 +60,12 @@ def _index(source: str) -> tuple[dict[str, list[ast.stmt]], dict[str, tuple[str,
                         definitions[part.id].append(node)
             case ast.Expr(ast.Call(ast.Attribute(ast.Name(name)))):  # op.set_gradient(...)
                 definitions[name].append(node)
-            case ast.ImportFrom(module=str(module)):
-                imports.update({a.asname or a.name: (module, a.name) for a in node.names})
+    imports = {
+        alias.asname or alias.name: (node.module, alias.name)
+        for node in ast.walk(tree)  # a function may import a kernel when it first needs it
+        if isinstance(node, ast.ImportFrom) and node.module
+        for alias in node.names
+    }
     return dict(definitions), imports
 
 
@@ -104,8 +121,7 @@ def code_hash(functions: Iterable[Callable[..., Any]], root: Path = _SOURCE_ROOT
     seen = set()
     while pending:
         item = module, name, attribute = pending.pop()
-        ours = module.split(".")[0] == "kernelbook" and not module.startswith(_NOT_TIMED)
-        if item in seen or not ours or (path := _path(root, module)) is None:
+        if item in seen or not _is_timed(f"{module}.{name}") or (path := _path(root, module)) is None:
             continue
         seen.add(item)
         definitions, imports = _index(path.read_text(encoding="utf-8"))
