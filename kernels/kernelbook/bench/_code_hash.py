@@ -121,7 +121,8 @@ def code_hash(functions: Iterable[Callable[..., Any]], root: Path = _SOURCE_ROOT
     seen = set()
     while pending:
         item = module, name, attribute = pending.pop()
-        if item in seen or not _is_timed(f"{module}.{name}") or (path := _path(root, module)) is None:
+        path = _path(root, module) if _is_timed(f"{module}.{name}") else None
+        if item in seen or path is None:
             continue
         seen.add(item)
         definitions, imports = _index(path.read_text(encoding="utf-8"))
