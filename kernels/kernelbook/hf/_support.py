@@ -37,6 +37,10 @@ def find_model(model: Module) -> Any:
     return found[0]
 
 
+def has_our_attention(model: Any) -> bool:
+    return model.config._attn_implementation == "kernelbook"
+
+
 def check_family(model: Any) -> None:
     family = model.config.model_type
     if family not in _FAMILIES or not _is_stock(type(model.base_model).forward, family, "Model"):
