@@ -77,7 +77,8 @@ def test_a_notebook_installs_the_wheel_and_runs_and_leaves_torch_alone(page, rea
     notebook = reader.download(page, "2. First kernels")
     assert "Download its wheel from the page 'Running the book'" in reader.run(notebook).stderr
 
-    reader.download(page, "The package")
+    wheel = reader.download(page, "The package")
+    wheel.rename(wheel.with_stem(f"{wheel.stem} (1)"))  # as a browser names a second download
     before = set(reader.packages.iterdir())
     result = reader.run(notebook)
     assert result.returncode == 0, result.stderr
