@@ -2,7 +2,6 @@
 
 import hashlib
 import http.server
-import json
 import logging
 import sys
 import threading
@@ -17,7 +16,7 @@ from kernelbook import notebook as nb
 
 MODEL, COMMIT = "HuggingFaceTB/SmolLM2-135M-Instruct", "1" * 40
 WANTED = {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
-FILES = [*WANTED, "onnx/model.onnx", "training_args.bin", "trainer_state.json"]
+FILES = {*WANTED, "generation_config.json", "onnx/model.onnx", "training_args.bin"}
 
 
 def _digest(name):
@@ -25,7 +24,7 @@ def _digest(name):
 
 
 class _Hub(http.server.BaseHTTPRequestHandler):
-    """Each file holds its own name."""
+    """A mirror that serves files, and no list of them. Each file holds its own name."""
 
     def do_GET(self):
         path = urlsplit(self.path).path
@@ -34,16 +33,9 @@ class _Hub(http.server.BaseHTTPRequestHandler):
             self.server.finished.wait(60)
         if self.server.state in ("silent", "hanging up"):
             return
-        if "/resolve/" in path:
-            body = path.partition(f"{COMMIT}/")[2]
-        elif "/tree/" in path:
-            entries = [
-                {"type": "file", "path": f, "size": len(f), "oid": _digest(f)} for f in FILES
-            ]
-            body = json.dumps(entries)
-        else:
-            body = json.dumps({"id": MODEL, "sha": COMMIT})
-        self.send_response(503 if self.server.state == "down" else 200)
+        body = path.partition("/resolve/main/")[2]
+        status = 200 if body in self.server.files else 404
+        self.send_response(503 if self.server.state == "down" else status)
         self.send_header("Content-Length", len(body))
         self.send_header("ETag", _digest(body))
         self.send_header("X-Repo-Commit", COMMIT)
@@ -68,6 +60,7 @@ def hub(monkeypatch, tmp_path):
     constants = pytest.importorskip("huggingface_hub.constants")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Hub) as server:
         server.state, server.requests, server.finished = "up", [], threading.Event()
+        server.files = set(FILES)
         address = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -107,7 +100,7 @@ def test_the_model_is_downloaded_quietly_and_once(shell, hub, caplog):
     with capture_output() as captured:
         folder = nb.pretrained_folder()
     assert (captured.stdout, captured.stderr, captured.outputs, caplog.text) == ("", "", [], "")
-    assert {path.name for path in folder.iterdir()} == WANTED
+    assert {path.name for path in folder.iterdir()} == {*WANTED, "generation_config.json"}
     assert logging.getLogger("huggingface_hub").getEffectiveLevel() == level
     assert not sys.modules["huggingface_hub.utils"].are_progress_bars_disabled()
 
@@ -122,7 +115,7 @@ def test_an_interrupted_download_is_finished(hub, tmp_path):
     (cache / "refs").mkdir()
     (cache / "refs/main").write_text(COMMIT)
     weights = nb.pretrained_folder() / "model.safetensors"
-    weights.unlink()  # this time the hub has a list of the files, and notices for itself
+    weights.unlink()
     assert nb.pretrained_folder() == weights.parent
     assert weights.read_text() == "model.safetensors"
 
@@ -137,8 +130,28 @@ def test_a_hub_that_fails_is_reported_promptly(shell, hub, monkeypatch, state, c
     assert time.monotonic() - start < 15
 
 
+@pytest.mark.parametrize("missing", ["config.json", "model.safetensors"])
+def test_a_file_that_the_hub_lacks_is_named_in_words(shell, hub, missing):
+    hub.files.remove(missing)
+    excuse = _excuse()
+    assert f"127.0.0.1 does not offer its `{missing}`" in excuse
+    assert "404" not in excuse
+
+
+def test_offline_mode_is_reported(shell, hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert "`HF_HUB_OFFLINE` is set" in _excuse()
+    assert hub.requests == []
+
+
+def test_a_bug_is_not_taken_for_a_failed_download(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda: None)
+    with pytest.raises(TypeError, match="unexpected keyword"):
+        nb.pretrained_folder()
+
+
 def test_a_missing_library_is_reported(shell, monkeypatch):
     for name in [name for name in sys.modules if name.startswith("huggingface_hub.")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    assert _excuse().endswith("because `huggingface_hub` is not installed.")
+    assert "because `huggingface_hub` is not installed." in _excuse()
