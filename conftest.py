@@ -1,5 +1,6 @@
 """Set-up for the unit tests and the notebooks alike."""
 
+import contextlib
 import gc
 import os
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from kernelbook.runtime import ON_GPU
+from kernelbook.testing import new_memory_filled
 
 
 def pytest_addoption(parser):
@@ -24,6 +26,14 @@ def pytest_configure(config):
     # since garbage may hold gigabytes.
     if not ON_GPU:
         gc.set_threshold(50_000)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_useful_in_new_memory(request):
+    """`check` sees to this itself. Here it also covers the tests that compare results by hand."""
+    tests_kernels = request.path.parent.name in ("contract", "ops", "steps")
+    with new_memory_filled() if tests_kernels else contextlib.nullcontext():
+        yield
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kernelbook import reference, testing
+from kernelbook import reference
 from kernelbook.testing import assert_close, check
 from tests.helpers import DTYPES, randn
 
@@ -75,7 +75,7 @@ def test_rejects_a_missing_backward_pass():
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_rejects_one_bad_element_and_says_where(bad, monkeypatch):
-    monkeypatch.setattr(testing, "_SLICE", 7)
+    monkeypatch.setattr("kernelbook.testing._allowance._SLICE", 7)
     exact = torch.randn(4, 5, dtype=torch.float64)
     actual = exact.float()
     actual[3, 1] = bad
@@ -124,3 +124,53 @@ def test_neither_side_may_change_the_inputs():
 def test_tensor_keywords_and_integer_outputs():
     check(F.linear, F.linear, randn(4, 8), weight=randn(3, 8))
     check(lambda x: tuple(x.max(-1)), lambda x: (x.amax(-1), x.argmax(-1)), randn(4, 8))
+
+
+def test_a_tensor_keyword_may_not_be_changed_either():
+    with pytest.raises(AssertionError, match="argument y was changed by the function"):
+        check(lambda x, y: y.add_(x), lambda x, y: x + y, torch.randn(9), y=torch.randn(9))
+
+
+def test_the_imaginary_part_counts():
+    z = torch.randn(9, dtype=torch.cfloat)
+    check(lambda z: z * z, torch.square, z)
+    with pytest.raises(AssertionError, match="output"):
+        check(lambda z: (z * z).conj(), torch.square, z)
+
+
+def test_the_last_bit_of_a_large_integer_counts():
+    with pytest.raises(AssertionError, match=f"is {2**60 + 1}, expected {2**60}"):
+        check(lambda x: x + 1, lambda x: x, torch.tensor([2**60]))
+
+
+def test_where_torch_picks_another_index_both_are_right_and_no_third_is():
+    exact, plain = torch.tensor([5, 900, 7]), torch.tensor([5, 100, 7])
+    for right in (exact, plain):
+        assert_close(right, exact, plain)
+    with pytest.raises(AssertionError, match="expected"):
+        assert_close(exact + 1, exact, plain)
+
+
+def _first_k(x):
+    return x.sort(dim=-1, descending=True, stable=True).indices[:, :50]
+
+
+def _last_k(x):
+    return x.shape[-1] - 1 - _first_k(x.flip(-1))
+
+
+def test_a_tie_is_named_as_the_cause():
+    x = randn(4, 4096, dtype=torch.bfloat16, train=False)
+    with pytest.raises(AssertionError, match="argument 0, both pick the same values: it has ties"):
+        check(_last_k, _first_k, x)
+    check(lambda x: x.gather(1, _last_k(x)), lambda x: x.topk(50).values, x)  # as it advises
+    with pytest.raises(AssertionError, match="it has ties"):
+        check(lambda x: torch.tensor([1, 1]), lambda x: x.argmax(0), torch.ones(3, 2))
+
+
+@pytest.mark.parametrize("wrong", [[[0, 2]], [[0, 0]], [[0, 3]], [[0, -1]]], ids=str)
+def test_a_tie_does_not_explain_a_wrong_index(wrong):
+    x = torch.tensor([[5.0, 5.0, 1.0]])
+    with pytest.raises(AssertionError) as failure:
+        check(lambda x: torch.tensor(wrong), lambda x: torch.tensor([[0, 1]]), x)
+    assert "ties" not in str(failure.value)

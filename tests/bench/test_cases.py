@@ -5,6 +5,7 @@ from kernelbook import bench
 from kernelbook.bench._chapter import as_fp16, short_sweep
 from kernelbook.bench._runner import callable_for, checker_for
 from kernelbook.runtime import ON_GPU
+from kernelbook.testing import check_call
 from tests.helpers import ON_HOPPER
 
 CASES = {name: case for name, case in bench.BENCHMARKS.items() if isinstance(case, bench.Case)}
@@ -37,7 +38,7 @@ def test_our_contenders_pass_the_cases_check(case):
     ours = [contender for contender in case.contenders if contender.role != "peer"]
     assert ours
     for contender in ours:
-        check(callable_for(case, contender)(*inputs))
+        check_call(check, callable_for(case, contender), *inputs)
 
 
 @every_case

@@ -1,7 +1,5 @@
 """Right values for any size, dtype and layout."""
 
-import warnings
-
 import numpy as np
 import pytest
 import torch
@@ -9,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernelbook
-from kernelbook.testing import check
+from kernelbook.testing import check, check_call
 from tests.contract.entries import ENTRIES, as_tuple, every_op, every_op_with_gradients
 from tests.helpers import DTYPES
 
@@ -48,7 +46,8 @@ def _check_layouts(entry, rows, cols, dtype, layouts):
     ]
     copies = [x.detach().contiguous().clone().requires_grad_(x.requires_grad) for x in tensors]
     n = len(inputs)
-    entry.expectation(copies[:n], copies[n:]).check(entry.step(tensors[:n], tensors[n:]))
+    expectation = entry.expectation(copies[:n], copies[n:])
+    check_call(expectation.check, entry.step, tensors[:n], tensors[n:])
 
 
 def test_every_public_op_has_an_entry():
@@ -156,14 +155,7 @@ def test_writes_every_output_and_nothing_else(entry, shape):
     incoming = entry.incoming(inputs)
     expectation = entry.expectation(inputs, incoming)
     before = [x.detach().clone() for x in (*inputs, *incoming)]
-    # In this mode torch fills every new "empty" tensor with NaN.
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            result = entry.step(inputs, incoming)
-    finally:
-        torch.use_deterministic_algorithms(False)
-    expectation.check(result)
+    check_call(expectation.check, entry.step, inputs, incoming)
     assert all(map(torch.equal, before, (*inputs, *incoming)))
 
 

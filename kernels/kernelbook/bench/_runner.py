@@ -16,7 +16,7 @@ from kernelbook.bench import _timer
 from kernelbook.bench._case import Case, Contender, Probe, Shape, Unavailable
 from kernelbook.bench._record import Point, Record, Timing
 from kernelbook.bench._registry import hash_of, lookup
-from kernelbook.testing import Expectation, with_gradients
+from kernelbook.testing import Expectation, check_call, with_gradients
 
 
 def run(
@@ -141,6 +141,10 @@ class _Inputs:
         for copy, original in self._pairs:
             copy.copy_(original)
 
+    def fresh_call(self, function: Callable[..., Any]) -> Any:
+        self.restore()
+        return function(*self.values)
+
 
 def _try_out(
     case: Case,
@@ -156,10 +160,13 @@ def _try_out(
     try:
         function = callable_for(case, contender)
         call = functools.partial(function, *inputs.values)
-        result = call()
+        result = call()  # any graph is captured now, so that it holds none of the check's filling
         overwrites = inputs.were_changed()
         try:
             check(result)
+            result = None
+            if contender.role != "peer":
+                check_call(check, inputs.fresh_call, function)
         except AssertionError as error:
             if contender.role != "peer":
                 return Timing("wrong", note=str(error)), None

@@ -16,6 +16,7 @@ from kernelbook.bench._timer import Stopwatch, race, require_gpu
 from kernelbook.runtime._tuning_cache import Config
 
 _NOISE = 0.01  # a smaller gain than this is no reason to leave the committed config
+from kernelbook.testing import check_call
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def tune(search: Search, after_config: Callable[[], object] = lambda: None) -> O
 
         for index, config in enumerate(candidates):
             try:
-                check(call_with(config))
+                check_call(check, call_with, config)
                 stopwatches[str(index)] = Stopwatch(functools.partial(call_with, config))
             except OutOfResources:
                 n_too_large += 1

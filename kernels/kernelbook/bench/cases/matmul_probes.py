@@ -14,7 +14,7 @@ from kernelbook.bench.cases._common import fp32_precision
 from kernelbook.bench.cases.matmul import operands
 from kernelbook.ops.matmul.dense import matmul
 from kernelbook.steps.matmul import Tiling, tiled_matmul
-from kernelbook.testing import Expectation
+from kernelbook.testing import Expectation, check_call
 
 SIDE = 4096
 TILES = [(32, 32), (64, 64), (64, 128), (128, 128), (128, 256)]
@@ -36,7 +36,7 @@ def _configs() -> dict[str, Any]:
     stopwatches = {"cuBLAS": Stopwatch(functools.partial(torch.matmul, a, b))}
     for tiling in swept_tilings():
         with contextlib.suppress(OutOfResources):
-            expectation.check(tiled_matmul(a, b, tiling, band=8))
+            check_call(expectation.check, tiled_matmul, a, b, tiling, 8)
             stopwatches[str(tiling)] = Stopwatch(functools.partial(tiled_matmul, a, b, tiling, 8))
     times = {name: timing.ms for name, timing in race(stopwatches).items()}
     return {

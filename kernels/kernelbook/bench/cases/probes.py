@@ -25,7 +25,7 @@ from kernelbook.bench.cases._common import BF16, ELEMENTS, randn
 from kernelbook.ops.linear_cross_entropy import linear_cross_entropy
 from kernelbook.ops.rms_norm import rms_norm
 from kernelbook.steps.add import flat_add
-from kernelbook.testing import Expectation, with_gradients
+from kernelbook.testing import Expectation, check_call, with_gradients
 
 ADD_BLOCKS = [2**power for power in range(6, 16)]
 ADD_WARPS = [1, 2, 4, 8, 16, 32]
@@ -117,7 +117,7 @@ def _add_configs() -> dict[str, Any]:
     configs = [(block, warps) for block, warps in configs if block <= MOST_PER_THREAD * 32 * warps]
     stopwatches = {}
     for block, warps in configs:
-        expectation.check(flat_add(x, y, block, warps))
+        check_call(expectation.check, flat_add, x, y, block, warps)
         stopwatches[f"{block} {warps}"] = Stopwatch(functools.partial(flat_add, x, y, block, warps))
     timings = zip(configs, race(stopwatches).values(), strict=True)
     return {

@@ -3,114 +3,35 @@
 A result is compared with the exact answer, computed in fp64. Its error may be at most twice the
 error that plain torch makes in the same dtype, plus a floor of that dtype's rounding. The rule is
 applied to the largest error, which catches one bad element, and to the root-mean-square error,
-which catches a small bias in all of them. NaN never passes.
+which catches a small bias in all of them. NaN never passes, and nor does an element that was never
+written.
 """
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernelbook.formats import QuantizedWeight
+from kernelbook.testing._allowance import Allowance
+from kernelbook.testing._unwritten import check_call, new_memory_filled
 
-__all__ = ["Expectation", "assert_close", "check", "with_gradients"]
-
-# Kernels compute in fp32 whatever they store, and a GPU's exponential, division and square root
-# are each allowed to miss by two fp32 steps.
-_ARITHMETIC_ROUNDING = 4 * torch.finfo(torch.float32).eps
-_SLICE = 2**25  # elements compared at a time, so that a large check needs little spare memory
-
-
-@dataclass(frozen=True)
-class _Size:
-    largest: float
-    rms: float
-
-
-def _slices(*tensors: Tensor) -> Iterator[list[Tensor]]:
-    for pieces in zip(*(t.detach().reshape(-1).split(_SLICE) for t in tensors), strict=True):
-        yield [piece.double() for piece in pieces]
-
-
-def _size(pieces: Iterator[Tensor], count: int) -> _Size:
-    largest, squares = 0.0, 0.0
-    for piece in pieces:
-        if piece.numel():
-            largest = max(largest, piece.abs().max().item())
-            squares += piece.square().sum().item()
-    return _Size(largest, math.sqrt(squares / max(count, 1)))
-
-
-def _finite(values: Tensor) -> Tensor:
-    return values.nan_to_num(0.0, 0.0, 0.0)
-
-
-class _Allowance:
-    """How far one tensor may be from its exact value."""
-
-    def __init__(self, exact: Tensor, plain: Tensor) -> None:
-        if exact.shape != plain.shape:
-            raise ValueError(f"exact has shape {exact.shape}, but plain has shape {plain.shape}")
-        self.exact, self.dtype = exact.detach(), plain.dtype
-        count = exact.numel()
-        scale = _size((_finite(e) for (e,) in _slices(exact)), count)
-        # Where torch itself overflows, it earns us no allowance.
-        self.torch_error = _size((_finite(p - e) for p, e in _slices(plain, exact)), count)
-        rounding = underflow = 0.0
-        if plain.is_floating_point():
-            info = torch.finfo(plain.dtype)
-            rounding = info.eps / 2 + _ARITHMETIC_ROUNDING
-            underflow = info.smallest_normal * info.eps
-        self.allowed = _Size(
-            2 * self.torch_error.largest + rounding * scale.largest + underflow,
-            2 * self.torch_error.rms + rounding * scale.rms + underflow,
-        )
-
-    def _errors(self, actual: Tensor) -> Iterator[Tensor]:
-        for got, exact in _slices(actual, self.exact):
-            same_infinity = got.isinf() & (got == exact.to(self.dtype))
-            error = torch.where(same_infinity, 0.0, got - exact)
-            yield error.nan_to_num(math.inf, math.inf, math.inf)
-
-    def enforce(self, name: str, actual: Tensor) -> None:
-        if actual.shape != self.exact.shape:
-            raise AssertionError(
-                f"{name} has shape {tuple(actual.shape)}, expected {tuple(self.exact.shape)}"
-            )
-        if actual.dtype != self.dtype:
-            raise AssertionError(f"{name} has dtype {actual.dtype}, expected {self.dtype}")
-        error = _size(self._errors(actual), actual.numel())
-        if error.largest > self.allowed.largest:
-            where = self._worst_index(actual)
-            raise AssertionError(
-                f"{name}{list(where)} is {actual[where].item():.7g}, expected "
-                f"{self.exact[where].item():.7g}. An error of {self.allowed.largest:.2g} is "
-                f"allowed; torch's largest is {self.torch_error.largest:.2g}."
-            )
-        if error.rms > self.allowed.rms:
-            raise AssertionError(
-                f"{name} is slightly wrong throughout: its RMS error is {error.rms:.2g}. "
-                f"{self.allowed.rms:.2g} is allowed; torch's is {self.torch_error.rms:.2g}."
-            )
-
-    def exceeded(self, actual: Tensor) -> Tensor:
-        errors = torch.cat(list(self._errors(actual))).abs()
-        return (errors > self.allowed.largest).view(actual.shape)
-
-    def _worst_index(self, actual: Tensor) -> tuple[int, ...]:
-        worst = [error.abs().max(0) for error in self._errors(actual)]
-        piece = max(range(len(worst)), key=lambda i: worst[i].values.item())
-        flat = worst[piece].indices.cpu() + piece * _SLICE
-        return tuple(int(i) for i in torch.unravel_index(flat, actual.shape))
+__all__ = [
+    "Expectation",
+    "assert_close",
+    "check",
+    "check_call",
+    "new_memory_filled",
+    "with_gradients",
+]
 
 
 def assert_close(actual: Tensor, exact: Tensor, plain: Tensor, name: str = "result") -> None:
     """Applies the error rule, given the fp64 answer and plain torch's answer."""
-    _Allowance(exact, plain).enforce(name, actual)
+    Allowance(exact, plain).enforce(name, actual)
 
 
 def _as_tuple(result: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -126,6 +47,8 @@ def _in_fp64(value: Any) -> Any:
         return replace(value, dtype=torch.float64)
     if isinstance(value, Tensor) and value.is_floating_point():
         return value.detach().double().requires_grad_(value.requires_grad)
+    if isinstance(value, Tensor) and value.is_complex():
+        return value.detach().cdouble().requires_grad_(value.requires_grad)
     return value
 
 
@@ -137,16 +60,20 @@ class Expectation:
     ) -> None:
         plain = [tensor.detach() for tensor in _as_tuple(reference(*args))]
         exact = _as_tuple(reference(*map(_in_fp64, args)))
-        self._allowances = [_Allowance(e, p) for e, p in zip(exact, plain, strict=True)]
+        self._allowances = [Allowance(e, p) for e, p in zip(exact, plain, strict=True)]
         self._names = list(names) or _output_names(len(plain))
+        self._args = args
 
     def check(self, result: Tensor | Sequence[Tensor]) -> None:
-        """Raises AssertionError, naming the worst element, unless `result` meets the rule."""
+        """Raises AssertionError, naming the worst element, unless `result` meets the rule.
+
+        To catch unwritten elements too, make the result through `check_call`.
+        """
         tensors = _as_tuple(result)
         if len(tensors) != len(self._allowances):
             raise AssertionError(f"expected {len(self._allowances)} tensors, got {len(tensors)}")
         for name, allowance, tensor in zip(self._names, self._allowances, tensors, strict=True):
-            allowance.enforce(name, tensor)
+            allowance.enforce(name, tensor, self._args)
 
     @property
     def exact(self) -> tuple[Tensor, ...]:
@@ -202,11 +129,12 @@ def check(
     """Checks `function(*args, **kwargs)` against `reference`, or raises AssertionError.
 
     The gradient of every positional argument that requires one is checked too, from a random
-    incoming gradient. Neither function may change its arguments.
+    incoming gradient. Neither function may change its arguments. The call is made by `check_call`,
+    so whatever `function` leaves unwritten shows.
     """
 
     def expected(*inputs: Any) -> Any:
-        exact = any(getattr(x, "dtype", None) is torch.float64 for x in inputs)
+        exact = any(getattr(x, "dtype", None) in (torch.float64, torch.cdouble) for x in inputs)
         return reference(*inputs, **{k: _in_fp64(v) if exact else v for k, v in kwargs.items()})
 
     def actual(*inputs: Any) -> Any:
@@ -221,10 +149,11 @@ def check(
         args = (*args, *_random_gradients(outputs))
         expected, actual = (with_gradients(f, len(outputs)) for f in (expected, actual))
 
-    with _unchanged(args, by="the reference"):
+    watched = dict(enumerate(args)) | kwargs
+    with _unchanged(watched, by="the reference"):
         expectation = Expectation(expected, *args, names=names)
-    with _unchanged(args, by="the function"):
-        expectation.check(actual(*args))
+    with _unchanged(watched, by="the function"):
+        check_call(expectation.check, actual, *args)
 
 
 def _random_gradients(outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -233,8 +162,8 @@ def _random_gradients(outputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def _unchanged(args: Sequence[Any], by: str) -> Iterator[None]:
-    before = {i: arg.detach().clone() for i, arg in enumerate(args) if isinstance(arg, Tensor)}
+def _unchanged(args: dict[Any, Any], by: str) -> Iterator[None]:
+    before = {i: arg.detach().clone() for i, arg in args.items() if isinstance(arg, Tensor)}
     yield
     for i, copy in before.items():
         if not ((args[i] == copy) | (args[i].isnan() & copy.isnan())).all():
