@@ -54,16 +54,18 @@ def python_function(kernel: Any) -> Any:
 
 @contextlib.contextmanager
 def compiling_for(
-    architecture: int,
+    architecture: int | str,
     around: Callable[[Any], contextlib.AbstractContextManager] = contextlib.nullcontext,
 ) -> Iterator[list[Any]]:
     """Turns each launch into a compilation for sm_<architecture>, and collects the results.
 
     The launch goes through Triton's own argument specialisation, so what is compiled here is
-    what a GPU would run. Each compilation happens inside `around(kernel)`.
+    what a GPU would run. Each compilation happens inside `around(kernel)`. A string names one of
+    AMD's architectures that have 64 threads in a warp, such as "gfx942".
     """
+    vendor, warp_size = ("hip", 64) if isinstance(architecture, str) else ("cuda", 32)
     driver = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        get_current_target=lambda: GPUTarget(vendor, architecture, warp_size),
         get_current_device=lambda: f"sm_{architecture}",
         get_current_stream=lambda device: 0,
     )
