@@ -14,9 +14,9 @@ from triton.runtime.errors import OutOfResources
 from kernelbook.bench._searches import SEARCHES, Search
 from kernelbook.bench._timer import Stopwatch, race, require_gpu
 from kernelbook.runtime._tuning_cache import Config
+from kernelbook.testing import check_call
 
 _NOISE = 0.01  # a smaller gain than this is no reason to leave the committed config
-from kernelbook.testing import check_call
 
 
 @dataclass(frozen=True)
