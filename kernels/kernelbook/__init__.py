@@ -48,6 +48,10 @@ __all__ = [
 
 if TYPE_CHECKING or _mode.HAS_TRITON:
     _mode.prepare_triton()
+    if _mode.INTERPRETING:
+        from kernelbook.interpreter import corrections as _corrections
+
+        _corrections.apply_corrections()
 
     from kernelbook import formats, hf, kv_cache, nn, packing, paging, reference, testing, text
     from kernelbook._quantized_files import load_quantized, save_quantized

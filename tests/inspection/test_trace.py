@@ -24,7 +24,8 @@ from kernelbook.inspection import (
     _limits,
     trace,
 )
-from kernelbook.runtime import DEVICE, _interpreter_switch
+from kernelbook.interpreter import switch
+from kernelbook.runtime import DEVICE
 from kernelbook.runtime._compat import HAS_BLOCK_POINTERS
 from tests.contract.entries import ENTRIES
 from tests.helpers import randn, run_python
@@ -343,13 +344,13 @@ def test_a_missing_libdevice_function_is_named():
 
 @pytest.mark.parametrize("when", ["_apply", "_restore"])
 def test_ctrl_c_waits_until_triton_has_been_put_back(monkeypatch, when):
-    def interrupted(*args, function=getattr(_interpreter_switch, when)):  # noqa: B008
+    def interrupted(*args, function=getattr(switch, when)):  # noqa: B008
         signal.raise_signal(signal.SIGINT)
         function(*args)
 
-    x, state = randn(8, train=False), _interpreter_switch._state()
+    x, state = randn(8, train=False), switch._state()
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    monkeypatch.setattr(_interpreter_switch, when, interrupted)
+    monkeypatch.setattr(switch, when, interrupted)
     try:
         with pytest.raises(KeyboardInterrupt):
             trace(_copy, x)
@@ -358,7 +359,7 @@ def test_ctrl_c_waits_until_triton_has_been_put_back(monkeypatch, when):
             trace(signal.raise_signal, signal.SIGINT)
     finally:
         signal.signal(signal.SIGINT, handler)
-    assert _interpreter_switch._differences(state, _interpreter_switch._state()) == {}
+    assert switch._differences(state, switch._state()) == {}
     assert torch.equal(trace(_copy, x).result, x)
 
 

@@ -11,7 +11,8 @@ from triton.language.extra.libdevice import tanh
 import kernelbook
 from kernelbook import puzzles, reference
 from kernelbook.inspection import OutOfBoundsError, compile_for, trace
-from kernelbook.runtime import INTERPRETING, _interpreter_switch
+from kernelbook.interpreter import switch
+from kernelbook.runtime import INTERPRETING
 from kernelbook.testing import Expectation
 
 
@@ -31,7 +32,7 @@ def main():
     assert not INTERPRETING
     os.environ["TRITON_ALWAYS_COMPILE"] = "1"
     x, out = torch.zeros(2, 16, dtype=torch.bfloat16)
-    ptx, state = compile_for("H100", _kernel, x, out, 16).ptx, _interpreter_switch._state()
+    ptx, state = compile_for("H100", _kernel, x, out, 16).ptx, switch._state()
 
     x[::8] = 0.125  # so each block's running sum adds up to 1
     assert trace(_kernel[(1,)], x, out, 16).bytes_moved == 64
@@ -44,7 +45,7 @@ def main():
     Expectation(reference.dequantize, weight).check(trace(kernelbook.dequantize, weight).result)
     assert puzzles.grade("softmax", puzzles.lookup("softmax").solution)
 
-    after = _interpreter_switch._state()
+    after = switch._state()
     assert [key for key, value in state.items() if after[key] is not value] == []
     assert compile_for("H100", _kernel, x, out, 16).ptx == ptx
 

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
 from kernelbook.runtime import INTERPRETING, Gpu, _checks, _device
 from kernelbook.runtime._launch_cache import RememberLaunches
+from kernelbook.runtime.patching import patched
 
 
 @functools.cache
@@ -37,14 +37,14 @@ def _choosing_for(gpu: Gpu, interpreting: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_device.configs_for(gpu))
         # These two are for tensors that are on a real GPU, which may be of another kind.
-        stack.enter_context(mock.patch.object(_device, "_describe", return_value=gpu))
-        stack.enter_context(mock.patch.object(RememberLaunches, "_launch", _launch_plainly))
+        stack.enter_context(patched(_device, "_describe", lambda *args: gpu))
+        stack.enter_context(patched(RememberLaunches, "_launch", _launch_plainly))
         # In the interpreter, the ops take larger blocks, and do without inline PTX.
         for name, module in list(sys.modules.items()) if interpreting != INTERPRETING else ():
             has_kernels = name.startswith(("kernelbook.ops.", "kernelbook.steps."))
             if has_kernels and "INTERPRETING" in vars(module):
-                values = _values_when(interpreting, module)
-                stack.enter_context(mock.patch.multiple(module, **values))
+                for constant, value in _values_when(interpreting, module).items():
+                    stack.enter_context(patched(module, constant, value))
         yield
 
 
@@ -56,6 +56,6 @@ def as_if_on(gpu: Gpu) -> contextlib.AbstractContextManager[None]:
 def as_if_interpreted() -> Iterator[None]:
     with (
         _choosing_for(_device._INTERPRETER, interpreting=True),
-        mock.patch.object(_checks, "INTERPRETING", True),  # which admits tensors on the CPU
+        patched(_checks, "INTERPRETING", True),  # which admits tensors on the CPU
     ):
         yield

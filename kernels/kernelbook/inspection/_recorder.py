@@ -15,7 +15,7 @@ from kernelbook.inspection._address_space import AddressSpace
 from kernelbook.inspection._layout import TracedTensor
 from kernelbook.inspection._limits import Meter, check_size
 from kernelbook.inspection._sources import sources_of
-from kernelbook.runtime._interpreter_hooks import frames_of_this_launch
+from kernelbook.interpreter.hooks import frames_of_this_launch
 
 
 def _variables_holding(tensor: TracedTensor) -> Iterator[str]:

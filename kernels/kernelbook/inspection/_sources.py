@@ -17,7 +17,7 @@ _PACKAGE = Path(__file__).parent.parent
 # Between a launcher and its kernel, and under each of the kernel's operations.
 _MACHINERY = (
     *(f"{Path(path)}{os.sep}" for path in (*triton.__path__, *torch.__path__, *np.__path__)),
-    *(f"{_PACKAGE / folder}{os.sep}" for folder in ("runtime", "inspection")),
+    *(f"{_PACKAGE / folder}{os.sep}" for folder in ("runtime", "interpreter", "inspection")),
     "<string>",  # the methods that a dataclass or a named tuple writes for itself
     "<frozen ",
 )

@@ -6,7 +6,6 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -17,9 +16,10 @@ from kernelbook.inspection._layout import TracedTensor
 from kernelbook.inspection._recorder import Recorder
 from kernelbook.inspection._trace import Trace
 from kernelbook.inspection._trace_errors import KernelError, TraceTooLargeError, causes, failure_in
+from kernelbook.interpreter.hooks import observed_by, raised_in_a_launch
+from kernelbook.interpreter.switch import interpreting
 from kernelbook.runtime._compat import is_kernel
-from kernelbook.runtime._interpreter_hooks import observed_by, raised_in_a_launch
-from kernelbook.runtime._interpreter_switch import interpreting
+from kernelbook.runtime.patching import patched
 
 _tracing = threading.Lock()
 
@@ -58,7 +58,7 @@ def _noting_addresses(recorder: Recorder) -> contextlib.AbstractContextManager:
         recorder.note_address_taken(tensor)
         return data_ptr(tensor)
 
-    return mock.patch.object(Tensor, "data_ptr", noted)
+    return patched(Tensor, "data_ptr", noted)
 
 
 @contextlib.contextmanager

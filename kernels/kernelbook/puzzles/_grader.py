@@ -13,6 +13,7 @@ import torch
 
 from kernelbook.inspection import Trace, compile_launches, trace
 from kernelbook.inspection._targets import ARCHITECTURES, architecture_of
+from kernelbook.interpreter.hooks import undefined_lanes_poisoned
 from kernelbook.puzzles import _diagnosis, _on_gpu
 from kernelbook.puzzles._crashes import as_failures
 from kernelbook.puzzles._deadline import deadline
@@ -22,7 +23,6 @@ from kernelbook.puzzles._torch_guard import TorchGuard
 from kernelbook.puzzles._trials import Trial, make_trial, trials
 from kernelbook.runtime import current_gpu
 from kernelbook.runtime._checks import check_integer, check_number
-from kernelbook.runtime._interpreter_hooks import undefined_lanes_poisoned
 
 TIMEOUT = 10.0
 

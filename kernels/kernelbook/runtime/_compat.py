@@ -11,7 +11,6 @@ import inspect
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import triton
 import triton.language as tl
@@ -20,6 +19,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
 from kernelbook.runtime._mode import INTERPRETING
+from kernelbook.runtime.patching import patched
 
 HAS_BLOCK_POINTERS = triton.__version__.startswith(("3.6.", "3.7.", "3.8."))
 
@@ -79,9 +79,9 @@ def compiling_for(
 
     with (
         _interpreter_set_aside() if INTERPRETING else contextlib.nullcontext(),
-        mock.patch.object(triton.runtime.driver, "_active", driver),
-        mock.patch.object(JITFunction, "run", compile_only),
-        mock.patch.object(Autotuner, "run", run_without_searching),
+        patched(triton.runtime.driver, "_active", driver),
+        patched(JITFunction, "run", compile_only),
+        patched(Autotuner, "run", run_without_searching),
     ):
         yield compiled
 
@@ -89,7 +89,7 @@ def compiling_for(
 def _specialise(
     kernel: JITFunction, backend: Any, bind: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
 ) -> tuple[Any, Any]:
-    """The first half of `JITFunction.run`, which the interpreter's mends have replaced."""
+    """The first half of `JITFunction.run`, which the interpreter's corrections have replaced."""
     kwargs["debug"] = kwargs.get("debug", kernel.debug) or triton.knobs.runtime.debug
     for knob in ("instrumentation_mode", "fpsan_homomorphic_casts"):  # the second is new in 3.9
         if hasattr(triton.knobs.compilation, knob):
@@ -165,7 +165,7 @@ def _interpreter_set_aside() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
 
         def swap(owner: Any, name: str, value: Any) -> None:
-            stack.enter_context(mock.patch.object(owner, name, value))
+            stack.enter_context(patched(owner, name, value))
 
         stack.enter_context(triton.knobs.runtime.scope())
         triton.knobs.runtime.interpret = False
@@ -199,7 +199,7 @@ def noting_functions() -> Iterator[dict[str, Callable[..., Any]]]:
         functions[kernel.src] = kernel.fn
         return parse(kernel)
 
-    with mock.patch.object(JITFunction, "parse", note_and_parse):
+    with patched(JITFunction, "parse", note_and_parse):
         yield functions
 
 

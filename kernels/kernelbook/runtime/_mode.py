@@ -35,9 +35,3 @@ def prepare_triton() -> None:
         )
     # Fused multiply-add is the default up to Triton 3.9, which warns that it will stop being so.
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
-
-    if INTERPRETING:
-        # Triton reads the variable as it is imported, so this import cannot move to the top.
-        from kernelbook.runtime import _interpreter
-
-        _interpreter.mend_interpreter()

@@ -15,11 +15,11 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
 
-from kernelbook.runtime._interpreter_libdevice import stand_in_for_libdevice
-from kernelbook.runtime._interpreter_speed import speed_up_interpreter
+from kernelbook.interpreter._libdevice import stand_in_for_libdevice
+from kernelbook.interpreter._speed import speed_up_interpreter
 
 
-def mend_interpreter() -> None:
+def apply_corrections() -> None:
     """Makes the interpreter agree with a GPU, and run faster, for the reader's kernels too."""
     _interpret_functions_defined_earlier()
     _compute_bf16_in_fp32()

@@ -6,7 +6,6 @@ Tested on Triton 3.6, 3.8 and 3.9 by tests/inspection.
 import contextlib
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 from triton.language.semantic import TritonSemantic
 from triton.runtime.autotuner import Autotuner
@@ -14,12 +13,13 @@ from triton.runtime.jit import JITFunction
 
 from kernelbook.runtime import _compat
 from kernelbook.runtime._mode import INTERPRETING
+from kernelbook.runtime.patching import patched
 
 _State = dict[tuple[Any, str], Any]
 
-# What the interpreter, or our mends to it, would change under the compiler's feet.
+# What the interpreter, or our corrections to it, would change under the compiler's feet.
 _SHARED = (*_compat.LANGUAGE, JITFunction, TritonSemantic)
-_mends: _State = {}
+_corrected: _State = {}
 
 
 def _state() -> _State:
@@ -46,15 +46,15 @@ def _restore(before: _State) -> None:
 @contextlib.contextmanager
 def interpreting() -> Iterator[None]:
     """Within this, every launch goes to the interpreter, and no autotuner searches."""
-    from kernelbook.runtime._interpreter import mend_interpreter
+    from kernelbook.interpreter.corrections import apply_corrections
 
     before = _state()
     try:
-        if not INTERPRETING and not _mends:
-            mend_interpreter()
-            _mends.update(_differences(_state(), before))
-        _apply(_mends)
-        with mock.patch.object(Autotuner, "run", _compat.run_without_searching):
+        if not INTERPRETING and not _corrected:
+            apply_corrections()
+            _corrected.update(_differences(_state(), before))
+        _apply(_corrected)
+        with patched(Autotuner, "run", _compat.run_without_searching):
             yield
     finally:
         _restore(before)

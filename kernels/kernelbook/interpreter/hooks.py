@@ -12,7 +12,6 @@ import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Protocol
-from unittest import mock
 
 import numpy as np
 from torch import Tensor
@@ -20,6 +19,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import interpreter
 from triton.runtime.jit import TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
+
+from kernelbook.runtime.patching import patched
 
 
 class Observer(Protocol):
@@ -214,7 +215,7 @@ def observed_by(observer: Observer) -> Iterator[None]:
     hooks = [*_argument_hooks(observer), *_grid_hooks(observer), *_memory_hooks(observer)]
     with contextlib.ExitStack() as stack:
         for owner, name, hook in [*hooks, _truth_hook()]:
-            stack.enter_context(mock.patch.object(owner, name, hook))
+            stack.enter_context(patched(owner, name, hook))
         yield
 
 
@@ -230,4 +231,4 @@ def undefined_lanes_poisoned() -> contextlib.AbstractContextManager:
             other = interpreter.TensorHandle(poison, dtype)
         return load(self, ptrs, mask, other, *args, **kwargs)
 
-    return mock.patch.object(builder, "create_masked_load", load_poison)
+    return patched(builder, "create_masked_load", load_poison)

@@ -7,8 +7,8 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
+from kernelbook.interpreter._libdevice import LIBDEVICE_STAND_INS
 from kernelbook.runtime import DEVICE, INTERPRETING
-from kernelbook.runtime._interpreter_libdevice import LIBDEVICE_STAND_INS
 from kernelbook.testing import check
 from tests.helpers import randn
 

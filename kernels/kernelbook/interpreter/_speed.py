@@ -12,7 +12,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from kernelbook.runtime._interpreter_replay import StandIn, replaying
+from kernelbook.interpreter._replay import StandIn, replaying
 
 
 def speed_up_interpreter() -> None:
