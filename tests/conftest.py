@@ -16,6 +16,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    # Or else the Hopper kernels could break, and their tests pass on the portable ones.
+    config.addinivalue_line("filterwarnings", "error:kernelbook's Hopper kernels do not load")
+
+
 @pytest.fixture(autouse=True)
 def _same_start(monkeypatch, tmp_path):
     torch.manual_seed(0)

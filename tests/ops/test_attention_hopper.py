@@ -93,10 +93,10 @@ def test_the_interpreter_never_gets_them():
 @pytest.mark.parametrize("portable", [False, True])
 def test_portable_keeps_both_passes_off_them(portable, monkeypatch):
     calls = []
-    for name in ("launch_forward", "launch_backward"):
-        monkeypatch.setattr(hopper, name, lambda *_, name=name: calls.append(name))
+    for name in ("try_forward", "try_backward"):
+        monkeypatch.setattr(hopper, name, lambda *_, name=name: calls.append(name) or True)
     kernelbook.attention(*qkv(300, 300, dim=64), portable=portable).sum().backward()
-    assert calls == ([] if portable else ["launch_forward", "launch_backward"])
+    assert calls == ([] if portable else ["try_forward", "try_backward"])
 
 
 @both_passes_on_hopper

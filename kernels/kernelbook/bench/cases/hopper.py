@@ -1,8 +1,9 @@
 """The steps to the Hopper attention kernels, timed and profiled."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,15 +18,40 @@ from kernelbook.bench.cases.attention_probes import profile_step
 from kernelbook.ops.attention.dense import attention
 from kernelbook.runtime._device import gpu_of
 from kernelbook.runtime._tables import is_hopper
-from kernelbook.steps.hopper_attention import STEPS, hopper_attention
-from kernelbook.steps.hopper_matmul import specialised_matmul
 from kernelbook.testing import with_gradients
 
+
+@contextlib.contextmanager
+def _importing_gluon() -> Iterator[None]:
+    """The steps are imported late, so that a change to Gluon cannot stop the other benchmarks."""
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        raise Unavailable(f"It needs a part of Gluon that this Triton lacks: {error}") from error
+
+
+def _attention_step(q: Tensor, k: Tensor, v: Tensor, step: str) -> Tensor:
+    with _importing_gluon():
+        from kernelbook.steps.hopper_attention import hopper_attention
+    return hopper_attention(q, k, v, step, causal=True)
+
+
+def _matmul_step(a: Tensor, b: Tensor, **options: int) -> Tensor:
+    with _importing_gluon():
+        from kernelbook.steps.hopper_matmul import specialised_matmul
+    return specialised_matmul(a, b, **options)
+
+
+# A record's hash starts from a function's name. What is timed is the step, and not its import.
+_matmul_step.__module__ = "kernelbook.steps.hopper_matmul"
+_matmul_step.__qualname__ = "specialised_matmul"
+
+_STEPS = ("ring", "roles", "turns", "overlap", "turns and overlap", "guess")
 (_SHAPE,) = cases.llama_shapes(4096, heads=16, kv_heads=16)
 _causal = functools.partial(attention, causal=True)
 _LADDER: dict[str, Callable[..., Tensor]] = {
     "portable": functools.partial(_causal, portable=True),
-    **{step: functools.partial(hopper_attention, step=step, causal=True) for step in STEPS},
+    **{step: functools.partial(_attention_step, step=step) for step in _STEPS},
     "ours": _causal,
     "cuDNN": peers.cudnn,
 }
@@ -111,9 +137,9 @@ BENCHMARKS: list[Case | Probe] = [
         title="A warp-specialised matrix product",
         inputs=_matmul_inputs,
         contenders=[
-            Contender("1 stage", functools.partial(specialised_matmul, stages=1), "step"),
-            Contender("2 stages", functools.partial(specialised_matmul, stages=2), "step"),
-            Contender("4 stages", specialised_matmul, "step"),
+            Contender("1 stage", functools.partial(_matmul_step, stages=1), "step"),
+            Contender("2 stages", functools.partial(_matmul_step, stages=2), "step"),
+            Contender("4 stages", _matmul_step, "step"),
             Contender("cuBLAS", torch.matmul, "peer"),
         ],
         sweep=[dict.fromkeys("MNK", 4096)],

@@ -42,9 +42,10 @@ def _launch(
         return out.zero_(), lse.fill_(-math.inf)
     q, k, v = (with_aligned_rows(x, _ALIGNMENT) for x in (q, k, v))
     problem = q_offsets, k_offsets, scale, causal, window
+    done = False
     if hopper.suits(q, q_offsets) and not portable:
-        hopper.launch_forward(q, k, v, out, lse, *problem)
-    else:
+        done = hopper.try_forward(q, k, v, out, lse, *problem)
+    if not done:
         launch_forward(q, k, v, out, lse, *problem, config_for("forward", q))
     return out, lse
 
@@ -84,12 +85,13 @@ def _launch_backward(
     q, k, v, out, grad_out = (with_aligned_rows(x, _ALIGNMENT) for x in (q, k, v, out, grad_out))
     problem = q_offsets, k_offsets, scale, causal, window
     lse, grad_lse = lse.contiguous(), None if grad_lse is None else grad_lse.contiguous()
+    done = False
     if hopper.suits_backward(q, k, q_offsets, window) and not portable:
         with _in_shares(q, grad_k, grad_v, hopper.KEYS_IN_BACKWARD) as (to_k, to_v):
-            hopper.launch_backward(
+            done = hopper.try_backward(
                 q, k, v, out, grad_out, grad_q, to_k, to_v, lse, grad_lse, *problem
             )
-    else:
+    if not done:
         stats, config = new_stats(lse, count_sequences(q_offsets)), config_for("grad_q", q)
         launch_grad_q(q, k, v, out, grad_out, grad_q, lse, grad_lse, stats, *problem, config)
         config = config_for("grad_kv", q)

@@ -1,7 +1,9 @@
-"""Attention for Hopper, in Gluon: each group of warps in a program has a role of its own."""
+"""Attention for Hopper, in Gluon: each group of warps in a program has a role of its own.
 
-from kernelbook.ops.attention.hopper._backward import KEYS_IN_BACKWARD, launch_backward
-from kernelbook.ops.attention.hopper._choice import suits, suits_backward
-from kernelbook.ops.attention.hopper._forward import launch_forward
+Importing this package does not import Gluon.
+"""
 
-__all__ = ["KEYS_IN_BACKWARD", "launch_backward", "launch_forward", "suits", "suits_backward"]
+from kernelbook.ops.attention.hopper._choice import KEYS_IN_BACKWARD, suits, suits_backward
+from kernelbook.ops.attention.hopper._loading import try_backward, try_forward
+
+__all__ = ["KEYS_IN_BACKWARD", "suits", "suits_backward", "try_backward", "try_forward"]

@@ -16,6 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from kernelbook.ops.attention._addressing import address, padded_head_size, strided
 from kernelbook.ops.attention._forward import LOG2_E
 from kernelbook.ops.attention._visibility import queries_to_visit
+from kernelbook.ops.attention.hopper._choice import KEYS_IN_BACKWARD
 from kernelbook.ops.attention.hopper._gradients import absorb_queries
 from kernelbook.ops.attention.hopper._groups import (
     GROUP_ROWS,
@@ -50,7 +51,6 @@ from kernelbook.ops.attention.hopper._rows import (
 )
 from kernelbook.runtime._gluon import async_atomic_add, async_load, async_store
 
-KEYS_IN_BACKWARD = 128
 _BLOCK_K = gl.constexpr(KEYS_IN_BACKWARD)
 # Jobs that go through the same queries side by side, and so find them in L2. With more, the last
 # head's longest jobs start too late.

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from kernelbook.ops.attention._addressing import count_sequences, padded_head_size
+from kernelbook.ops.attention.hopper._loading import are_usable
 from kernelbook.runtime._device import gpu_of
 from kernelbook.runtime._mode import INTERPRETING
 from kernelbook.runtime._tables import is_hopper
@@ -12,7 +13,8 @@ FEWEST_QUERIES = 65  # with fewer, the second consumer would have none
 # The backward pass sends the gradient of q through memory in fp32. That pays only if the products
 # that it saves are long enough: if a query sees more than this many keys, by padded head size.
 TOO_FEW_KEYS = {64: 1536, 128: 256}
-FEWEST_KEYS_AN_SM = 128  # one job. With fewer, programs spend their time waiting for their turns.
+KEYS_IN_BACKWARD = 128  # in each job
+FEWEST_KEYS_AN_SM = KEYS_IN_BACKWARD  # with fewer, programs spend their time waiting for turns
 
 
 def suits(q: Tensor, offsets: Tensor | None) -> bool:
@@ -22,6 +24,7 @@ def suits(q: Tensor, offsets: Tensor | None) -> bool:
     return (
         not INTERPRETING
         and is_hopper(gpu_of(q))
+        and are_usable()
         and q.element_size() == 2
         and dim in HEAD_SIZES
         and length >= FEWEST_QUERIES
