@@ -7,14 +7,16 @@ import pytest
 import torch
 
 from kernelbook.ops.attention import hopper
-from kernelbook.runtime import DEVICE, ON_GPU, Gpu
+from kernelbook.runtime import DEVICE, ON_GPU, Gpu, current_gpu
+from kernelbook.runtime._tables import is_hopper
 
 ROOT = Path(__file__).parent.parent
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 H100 = Gpu("Test H100", (9, 0), 132, 227 * 2**10, 50 * 2**20, 80 * 2**30)
 L4 = Gpu("Test L4", (8, 9), 58, 99 * 2**10, 48 * 2**20, 22 * 2**30)
 T4 = Gpu("Test T4", (7, 5), 40, 64 * 2**10, 4 * 2**20, 15 * 2**30)
-ON_HOPPER = ON_GPU and torch.cuda.get_device_capability()[0] == 9
+MI300X = Gpu("Test MI300X", (0, 0), 304, 64 * 2**10, 4 * 2**20, 192 * 2**30, "gfx942")
+ON_HOPPER = ON_GPU and is_hopper(current_gpu())
 needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
 
 

@@ -70,8 +70,9 @@ def report() -> tuple[str, bool]:
     for package in ("kernelbook", "torch", "triton", "numpy"):
         facts[package] = _version(package) or "not installed"
     if gpu:
+        architecture = gpu.amd_architecture or "sm_{}{}".format(*gpu.capability)
         facts["GPU"] = (
-            f"{gpu.name}, sm_{gpu.capability[0]}{gpu.capability[1]}, {gpu.sm_count} SMs, "
+            f"{gpu.name}, {architecture}, {gpu.sm_count} SMs, "
             f"{gpu.memory_bytes / 2**30:.0f} GiB, {gpu.l2_bytes / 2**20:.0f} MiB of L2, "
             f"{gpu.shared_memory_bytes // 1024} KiB of shared memory a program"
         )
@@ -96,9 +97,11 @@ def report() -> tuple[str, bool]:
 
     if not gpu and not problem:
         lines.append("note   The chapters plot recorded measurements, and say so.")
-    if gpu and gpu.capability < (8, 0):
+    if gpu and gpu.amd_architecture:
+        lines.append("note   On AMD, only the portable kernels run. The chapters measure in fp16.")
+    elif gpu and gpu.capability < (8, 0):
         lines.append("note   This GPU has no bf16 hardware, so the chapters measure in fp16.")
-    if gpu and gpu.capability < (8, 9):
+    if gpu and not gpu.amd_architecture and gpu.capability < (8, 9):
         lines.append("note   FP8 tensor cores start at sm_89. Here, FP8 products run in fp16.")
     if version := _version("triton"):
         oldest, newest = _TESTED_TRITON

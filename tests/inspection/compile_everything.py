@@ -54,14 +54,15 @@ def _steps_and_special_layouts(architecture):
     kernelbook.add(square, square.T)
 
 
-def main(architecture):
+def every_step(architecture):
+    """Calls that between them launch every kernel that this architecture can run."""
     steps = [_train(e, 4096, cols, dtype) for e in ROW_OPS for dtype, cols in PROBLEMS]
     steps += tiled_launches.HALF_PRECISION + tiled_launches.OTHERS
-    kernels = [
-        k
-        for step in [*steps, functools.partial(_steps_and_special_layouts, architecture)]
-        for k in compile_launches(step, architecture)
-    ]
+    return [*steps, functools.partial(_steps_and_special_layouts, architecture)]
+
+
+def main(architecture):
+    kernels = [k for step in every_step(architecture) for k in compile_launches(step, architecture)]
 
     def variants(lengths):
         steps = [_train(e, rows, 4096, torch.bfloat16) for e in ROW_OPS for rows in lengths]

@@ -25,10 +25,11 @@ HOPPER_ONLY = {
 }
 
 
-def _report(architecture):
-    module = "tests.inspection.compile_everything"
+def _report(script, *arguments):
     variables = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}  # a tenth faster
-    return json.loads(run_python("-m", module, architecture, **variables).stdout)
+    return json.loads(
+        run_python("-m", f"tests.inspection.{script}", *arguments, **variables).stdout
+    )
 
 
 def _shipped_kernels():
@@ -48,7 +49,7 @@ def _shipped_kernels():
     ],
 )
 def test_every_kernel_compiles_and_fits_shared_memory(architecture):
-    report = _report(architecture)
+    report = _report("compile_everything", architecture)
     assert set(report["names"]) == _shipped_kernels() - (
         set() if architecture == 90 else HOPPER_ONLY
     )
@@ -62,6 +63,14 @@ def test_every_kernel_compiles_and_fits_shared_memory(architecture):
         assert set(report["serialised"]) <= {"_weight_only_kernel"}
         # Attention parks a few addresses in memory while its loop uses every register.
         assert report["most_spilled_by_tiles"] <= 320
+
+
+@pytest.mark.more_architectures
+def test_every_kernel_compiles_for_amd_if_it_is_portable():
+    report = _report("compile_for_amd")
+    assert report["failures"] == []
+    assert set(report["names"]) == _shipped_kernels() - HOPPER_ONLY
+    assert report["too_large"] == []
 
 
 def test_an_unknown_architecture_is_named():

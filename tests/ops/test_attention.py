@@ -16,7 +16,7 @@ from kernelbook.ops.attention import _addressing, _op, _table
 from kernelbook.ops.attention._forward import TOO_FEW_TO_GUESS
 from kernelbook.runtime import ON_GPU
 from kernelbook.testing import check, with_gradients
-from tests.helpers import DTYPES, H100, T4, randn
+from tests.helpers import DTYPES, H100, ON_HOPPER, T4, randn
 
 BF16 = torch.bfloat16
 MASKS = [{}, {"causal": True}, {"window": 20}]
@@ -55,7 +55,7 @@ def test_head_sizes(dim, dtype):
 @pytest.mark.parametrize("family", ["hopper", "ampere", "small"])
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_the_configs_of_every_family_of_gpus(family, dim):
-    if ON_GPU and family != "small" and torch.cuda.get_device_capability()[0] != 9:
+    if ON_GPU and family != "small" and not ON_HOPPER:
         pytest.skip("only Hopper has room for them all")
     with contextlib.ExitStack() as stack:
         for slot in _table.SLOTS.values():

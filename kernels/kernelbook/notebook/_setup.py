@@ -20,7 +20,12 @@ def setup() -> None:
         shell.register_magic_function(_run_interpreted, "cell", "interpreted")
     if gpu := current_gpu():
         say(f"*Running on {gpu.name}. The plots below are measured as you go.*")
-        if gpu.capability < (8, 0):
+        if gpu.amd_architecture:
+            say(
+                "*On an AMD GPU, only the portable kernels run, and most benchmarks use fp16. The "
+                "explanations were written for an H100.*"
+            )
+        elif gpu.capability < (8, 0):
             say(
                 "*This GPU has no bf16 hardware, so most benchmarks use fp16, and Triton cannot "
                 "use its tensor cores. The explanations were written for an H100: look for the "

@@ -12,7 +12,11 @@ from kernelbook.runtime._mode import ON_GPU
 
 @dataclass(frozen=True)
 class Gpu:
-    """What the launchers need to know about a GPU."""
+    """What the launchers need to know about a GPU.
+
+    `capability` is NVIDIA's compute capability. An AMD GPU has (0, 0), so that it passes no test
+    for one of NVIDIA's features, and an `amd_architecture` such as "gfx942".
+    """
 
     name: str
     capability: tuple[int, int]
@@ -20,20 +24,24 @@ class Gpu:
     shared_memory_bytes: int  # the most that one program may use
     l2_bytes: int
     memory_bytes: int
+    amd_architecture: str | None = None
 
 
 @functools.cache
 def _describe(index: int) -> Gpu:
     properties = torch.cuda.get_device_properties(index)
+    # ROCm reports gfx942 as capability 9.4, which would pass for Hopper.
+    amd_architecture = properties.gcnArchName.partition(":")[0] if torch.version.hip else None
     return Gpu(
         name=properties.name,
-        capability=(properties.major, properties.minor),
+        capability=(0, 0) if amd_architecture else (properties.major, properties.minor),
         sm_count=properties.multi_processor_count,
         # ROCm builds of torch have no opt-in limit.
         shared_memory_bytes=getattr(properties, "shared_memory_per_block_optin", 0)
         or properties.shared_memory_per_block,
         l2_bytes=properties.L2_cache_size,
         memory_bytes=properties.total_memory,
+        amd_architecture=amd_architecture,
     )
 
 

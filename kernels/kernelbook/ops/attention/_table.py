@@ -41,9 +41,11 @@ SLOTS = {
 
 def config_for(kernel: str, q: Tensor) -> Config:
     slot = SLOTS[f"{kernel}-{max(64, padded_head_size(q.shape[3]))}"]
-    if q.element_size() == 2:
-        return slot.config(gpu_of(q))
+    gpu = gpu_of(q)
     # fp32 tiles take twice the room, and without tensor cores, large ones only spill.
-    if slot is SLOTS["grad_kv-256"]:
-        return slot.small | {"BLOCK_K": 8}  # 16 would need 65 KiB
-    return slot.small
+    config = slot.config(gpu) if q.element_size() == 2 else slot.small
+    if q.element_size() == 4 and slot is SLOTS["grad_kv-256"]:
+        config = config | {"BLOCK_K": 8}  # 16 would need 65 KiB
+    if gpu.amd_architecture:  # only NVIDIA's compiler takes a limit on registers
+        config = {option: value for option, value in config.items() if option != "maxnreg"}
+    return config

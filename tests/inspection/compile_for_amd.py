@@ -1,0 +1,43 @@
+"""Compiles every portable kernel for AMD's gfx942, and prints a JSON report.
+
+This is a script because some kernels ask, as they are imported, whether torch is built for ROCm.
+"""
+
+import contextlib
+import json
+from unittest import mock
+
+import torch
+
+
+def main():
+    with mock.patch.object(torch.version, "hip", "7.0"):
+        from tests.helpers import MI300X
+
+    from kernelbook.inspection._gpu_settings import as_if_on
+    from kernelbook.runtime._compat import compiling_for
+    from tests.inspection.compile_everything import every_step
+
+    failures = set()
+
+    @contextlib.contextmanager
+    def noting_failure(kernel):
+        try:
+            yield
+        except Exception as error:
+            failures.add(f"{kernel.__name__}: {error}")
+
+    with as_if_on(MI300X), compiling_for(MI300X.amd_architecture, noting_failure) as kernels:
+        for step in every_step(MI300X.amd_architecture):
+            step()
+    too_large = [k for k in kernels if k.metadata.shared > MI300X.shared_memory_bytes]
+    report = {
+        "names": sorted({kernel.name for kernel in kernels}),
+        "too_large": sorted({(kernel.name, kernel.metadata.shared) for kernel in too_large}),
+        "failures": sorted(failures),
+    }
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main()
