@@ -59,6 +59,7 @@ parts:
       - file: docs/ops
       - file: docs/hopper
       - file: docs/hf
+      - file: docs/generation
       - file: docs/kv-cache
       - file: docs/quantization
       - file: docs/inspection

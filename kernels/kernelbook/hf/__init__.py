@@ -6,8 +6,8 @@ hf.Generator(model, max_length=512).generate([prompt_ids], max_new_tokens=100)
 hf.unpatch(model)
 """
 
-from kernelbook.hf._generator import Generator
 from kernelbook.hf._inputs import model_inputs
 from kernelbook.hf._patch import Report, patch, unpatch
+from kernelbook.hf.generation import Generator
 
 __all__ = ["Generator", "Report", "model_inputs", "patch", "unpatch"]

@@ -1,0 +1,62 @@
+"""The models and the prompts that a Generator takes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from kernelbook.hf._support import has_our_attention
+from kernelbook.packing import Document, _token_ids
+from kernelbook.runtime._checks import check_integer
+
+
+def check_model(model: Any, modules: list[Module], max_length: int) -> None:
+    config, problem = model.config, None
+    window = getattr(config, "sliding_window", None) or max_length
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]  # as in Mistral
+    devices = {p.device for m in modules for p in m._parameters.values() if p is not None}
+    if not has_our_attention(model):
+        problem = "have our attention: call kernelbook.hf.patch(model) first"
+    elif not hasattr(model, "lm_head"):
+        problem = f"be a causal language model, got {type(model).__name__}"
+    elif len(devices) > 1:
+        problem = f"be on one device, got {sorted(map(str, devices))}"
+    elif (kind := config.rope_parameters["rope_type"]) in ("dynamic", "longrope"):
+        problem = f"have RoPE tables that never change, for a graph to replay, got {kind!r}"
+    elif window < max_length and "sliding_attention" in layer_types:
+        problem = (
+            f"have no window shorter than max_length, {max_length}, got one of {window}: "
+            "the paged kernel reads every key"
+        )
+    if problem:
+        raise ValueError(f"model must {problem}")
+
+
+def refuse_learned_prompts(wrapper: Module) -> None:
+    for module in wrapper.modules():
+        configs = vars(module).get("_peft_config") or {}
+        if any(config.is_prompt_learning for config in configs.values()):
+            raise ValueError(
+                "model must not use prompt or prefix tuning, which PEFT applies outside the model. "
+                "Use its own generate."
+            )
+
+
+def checked_prompts(
+    prompts: Iterable[Document], max_new_tokens: int, *, max_length: int, max_batch: int, vocab: int
+) -> list[Tensor]:
+    check_integer("max_new_tokens", max_new_tokens, 1, max_length - 1)
+    rows = [_token_ids(f"prompts[{i}]", prompt) for i, prompt in enumerate(prompts)]
+    if not 1 <= len(rows) <= max_batch:
+        raise ValueError(f"prompts must be 1 to max_batch, {max_batch}, got {len(rows)}")
+    room = max_length - max_new_tokens
+    for i, row in enumerate(rows):
+        if not 1 <= len(row) <= room:
+            raise ValueError(
+                f"prompts[{i}] must have 1 to {room} tokens, for {max_new_tokens} more to fit "
+                f"in max_length, {max_length}, got {len(row)}"
+            )
+        if row.max() >= vocab:
+            raise ValueError(f"prompts[{i}] must hold ids below {vocab}, got {int(row.max())}")
+    return rows

@@ -1,0 +1,127 @@
+"""When a CUDA graph may stand in for the model's forward.
+
+A graph replays kernels, and no Python. So the forward must run only code that does the same each
+time, and all that this code reads must be as it was at the capture.
+"""
+
+import copy
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from kernelbook.runtime.hooks import has_hooks
+
+# Their layers depend on nothing but their inputs and their own attributes.
+_LIBRARIES = (
+    "torch.", "transformers.", "kernels.", "peft.", "bitsandbytes.", "liger_kernel.", "kernelbook.",
+)  # fmt: skip
+# transformers leaves these on a model that was once asked for its hidden states.
+_IDLE_HOOKS = ("transformers.utils.output_capturing", "kernelbook.")
+# What every module has is dealt with apart. The other two are for `generate`, and not the forward.
+_IGNORED = {*vars(Module()), "generation_config", "prepare_inputs_for_generation"}
+_PLAIN = {bool, int, float, str, type(None), torch.dtype, torch.device, MethodType}
+
+
+def _origin(function: Any) -> str:
+    """The Python module that defined it. `__module__` would not do: decorators copy that."""
+    while isinstance(function, functools.partial | MethodType):
+        function = function.func if isinstance(function, functools.partial) else function.__func__
+    if inspect.isfunction(function):
+        return function.__globals__.get("__name__", "")
+    return type(function).__module__
+
+
+def _is_from_a_library(forward: Any) -> bool:
+    """Both the function and whatever it decorates."""
+    if not _origin(forward).startswith(_LIBRARIES):
+        return False
+    inner = getattr(forward, "__wrapped__", None)
+    is_from_the_hub = hasattr(getattr(inner, "__self__", None), "_kernel_repo")
+    return inner is None or is_from_the_hub or _is_from_a_library(inner)
+
+
+def hook_origins(modules: Sequence[Module]) -> Iterator[str]:
+    """Where each forward hook comes from."""
+    everywhere = torch.nn.modules.module
+    tables = [everywhere._global_forward_pre_hooks, everywhere._global_forward_hooks]
+    for module in filter(has_hooks, modules):
+        tables += [module._forward_pre_hooks, module._forward_hooks]
+    return (_origin(hook) for table in tables for hook in table.values())
+
+
+def without_wrappers(model: Any) -> Callable[..., Any]:
+    """The model and its hooks, without `model.compile()` or the autocast that Trainer leaves on."""
+    if "_original_forward" not in vars(model) and model._compiled_call_impl is None:
+        return model
+    twin = copy.copy(model)  # which shares every layer and hook, and is not compiled
+    twin.forward = vars(model).get("_original_forward", model.forward)
+    return twin
+
+
+def can_replay(modules: Sequence[Module]) -> bool:
+    """False if a step would run a hook, or a forward of the user's own. The model comes first."""
+    model, *layers = modules
+    forwards = [
+        *{type(module).forward for module in modules},
+        *(layer.forward for layer in layers if "forward" in vars(layer)),
+        vars(model).get("_original_forward", model.forward),
+    ]
+    return all(map(_is_from_a_library, forwards)) and all(
+        name.startswith(_IDLE_HOOKS) for name in hook_origins(modules)
+    )
+
+
+def snapshot(modules: Sequence[Module]) -> list[Any]:
+    """Everything that Python can read in a step. Two are equal if nothing has changed between."""
+    matmul, seen = torch.backends.cuda.matmul, set[int]()
+    state: list[Any] = [
+        matmul.fp32_precision,
+        matmul.allow_fp16_accumulation,
+        matmul.allow_fp16_reduced_precision_reduction,
+        matmul.allow_bf16_reduced_precision_reduction,
+    ]
+    for module in modules:
+        attributes = vars(module)
+        names = attributes.keys() - _IGNORED
+        state += module, {name: _describe(attributes[name], seen) for name in names}
+        for tensor in (*module._parameters.values(), *module._buffers.values()):
+            state.append(tensor if tensor is None else _describe_tensor(tensor))
+    for kind in dict.fromkeys(map(type, modules)):  # a patch may replace a method or a function
+        scopes = vars(kind), vars(sys.modules.get(kind.__module__, kind))
+        state += kind, [(id(x), x) for scope in scopes for x in scope.values() if callable(x)]
+    return state
+
+
+def _describe(value: Any, seen: set[int]) -> Any:
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, dict):
+        return [(key, _describe(item, seen)) for key, item in value.items()]
+    if isinstance(value, Tensor):
+        return _describe_tensor(value)
+    if isinstance(value, list | tuple | set):
+        return [_describe(item, seen) for item in value]
+    if id(value) not in seen and _holds_settings(value):
+        seen.add(id(value))  # many layers share one config
+        return _describe(vars(value), seen)
+    return id(value), value  # the second keeps it alive, so that no other object gets its id
+
+
+def _describe_tensor(x: Tensor) -> tuple:
+    """A graph reads a tensor's memory afresh, but it holds a number from the CPU by value."""
+    strides = x.stride()
+    return x.data_ptr(), x.dtype, x.shape, strides, not strides and x.is_cpu and x.item()
+
+
+def _holds_settings(value: Any) -> bool:
+    """The configs of transformers and PEFT are dataclasses. The patch's own records only count."""
+    is_ours = type(value).__module__.startswith("kernelbook.hf.")
+    return dataclasses.is_dataclass(value) and hasattr(value, "__dict__") and not is_ours
