@@ -1,7 +1,9 @@
 """The `kernelbook` command."""
 
 import argparse
+import contextlib
 import json
+import os
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -161,6 +163,15 @@ def _puzzle_command(arguments: argparse.Namespace) -> int:
     return _commands.run(arguments)
 
 
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if (seconds := float(text)) == 0 or 0.001 <= seconds <= 10**6:
+            return seconds
+    raise argparse.ArgumentTypeError(
+        f"must be from 0.001 to 1000000 seconds, or 0 for no limit, got {text!r}"
+    )
+
+
 def _add_puzzle_actions(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True)
     actions.add_parser("list", help="name every puzzle")
@@ -179,7 +190,10 @@ def _add_puzzle_actions(parser: argparse.ArgumentParser) -> None:
         )
     check.add_argument("--seed", type=int, help="repeat the inputs of an earlier check")
     check.add_argument(
-        "--timeout", type=float, metavar="SECONDS", help="for each trial; default: 10; 0 for none"
+        "--timeout",
+        type=_seconds,
+        metavar="SECONDS",
+        help="for each trial; default: 10; 0 for none",
     )
     hint.add_argument("number", nargs="?", type=int, default=1, metavar="NUMBER", help="default: 1")
 
@@ -228,7 +242,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     from kernelbook.runtime._tuning_cache import TuningError
 
     try:
-        return arguments.run(arguments)
+        status = arguments.run(arguments)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as after `| head`. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (RecordError, TuningError, RuntimeError, ValueError, OSError) as error:
         print(f"kernelbook: {error}", file=sys.stderr)
         return 1

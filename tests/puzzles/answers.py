@@ -1,12 +1,13 @@
 import hashlib
+from types import ModuleType
 
 from kernelbook import puzzles
-from kernelbook.puzzles._files import load_source
+from kernelbook.puzzles._loading import run_source
 
 
 def launcher_from(name, source):
     file = f"/answers/{hashlib.sha1(source.encode()).hexdigest()[:8]}.py"
-    return load_source(puzzles.lookup(name), source, file, timeout=None)
+    return run_source(puzzles.lookup(name), source, file, ModuleType("answer"), timeout=None)
 
 
 def edited_solution(name, changes):

@@ -1,6 +1,5 @@
 """`kernelbook puzzle`, and the files that it writes and reads."""
 
-import codecs
 from pathlib import Path
 
 import pytest
@@ -71,22 +70,10 @@ def test_start_in_another_folder(command):
     assert "no tl.store yet" in command("check", "gelu", "my work", status=1)
 
 
-@pytest.mark.parametrize(
-    ("mark", "encoding", "line_end"),
-    [
-        (b"", "utf-8", "\r\n"),
-        (b"", "utf-8", "\r"),
-        (b"", "cp1252", "\r\n"),
-        (codecs.BOM_UTF8, "utf-8", "\n"),
-        (codecs.BOM_UTF8, "utf-8", "\r\n"),
-        (codecs.BOM_UTF16_LE, "utf-16-le", "\r\n"),
-        (codecs.BOM_UTF16_BE, "utf-16-be", "\r"),
-        (codecs.BOM_UTF32_LE, "utf-32-le", "\n"),
-    ],
-)
-def test_check_reads_a_file_however_it_was_saved(command, mark, encoding, line_end):
+@pytest.mark.parametrize(("encoding", "line_end"), [("utf-8", "\r"), ("utf-8-sig", "\r\n")])
+def test_check_reads_utf_8_with_any_line_ends(command, encoding, line_end):
     def save(text):
-        data = mark + text.rstrip().replace("\n", line_end).encode(encoding)
+        data = text.rstrip().replace("\n", line_end).encode(encoding)
         Path("answer.py").write_bytes(data)
         return data
 
@@ -98,6 +85,26 @@ def test_check_reads_a_file_however_it_was_saved(command, mark, encoding, line_e
     assert "at line 13 of answer.py: tl.store(out_ptr + offsets, x + y)" in words
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_check_says_that_a_file_is_not_utf_8(command, encoding):
+    Path("vector_add.py").write_text(SOLVED, encoding=encoding)
+    assert "Save it as UTF-8" in command("check", "vector-add", status=1)
+
+
+@pytest.mark.parametrize("seconds", ["-1", "nan", "inf", "1e-9", "soon"])
+def test_a_bad_timeout(capsys, seconds):
+    with pytest.raises(SystemExit, match="2"):
+        main(["puzzle", "check", "vector-add", "--timeout", seconds])
+    assert f"seconds, or 0 for no limit, got '{seconds}'" in capsys.readouterr().err
+
+
+def test_a_bad_seed_or_path(command):
+    Path("mine.py").touch()
+    assert "seed must be between" in command("check", "gelu", "mine.py", "--seed", "-1", status=1)
+    assert "kernelbook puzzle check PUZZLE mine.py" in command("check", "mine.py", status=1)
+    assert "mine.py is not a folder" in command("start", "gelu", "mine.py/gelu.py", status=1)
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -106,6 +113,8 @@ def test_check_reads_a_file_however_it_was_saved(command, mark, encoding, line_e
         ("", "no function called vector_add"),
         ("def vector_add(x, y): pass", "takes (x, y, out)"),
         ("\nimport trition", "at line 2 of vector_add.py: import trition"),
+        ("tl.constexpr", "An import is missing"),
+        (SOLVED.replace("def vector_add(", "@triton.jit\ndef vector_add("), "is plain Python"),
         ("while True: pass", "stopped after 0.3 s"),
     ],
 )

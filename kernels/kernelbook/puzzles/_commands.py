@@ -32,6 +32,9 @@ def _check(arguments: Namespace) -> int:
     name, path = arguments.name, arguments.path or "."
     if name.endswith(".py") and not arguments.path:
         name, path = Path(name).stem, name
+        if name.lower().replace("_", "-") not in PUZZLES:
+            command = f"kernelbook puzzle check PUZZLE {shlex.quote(path)}"
+            raise ValueError(f"{path} is not named after a puzzle, so say which: {command}")
     timeout = TIMEOUT if arguments.timeout is None else arguments.timeout or None
     print(result := grade(name, path, seed=arguments.seed, timeout=timeout))
     return 0 if result.passed else 1

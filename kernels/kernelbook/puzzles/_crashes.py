@@ -23,6 +23,20 @@ _ONE = (
     "It compiles until a size is 1. Triton turns an integer argument of 1 into a plain constant, "
     "which has no methods such as .to. Use tl.cast, or let the arithmetic convert it."
 )
+_WHY_IT_WAS_STOPPED = {
+    "": ("It was stopped", _ENDLESS),
+    "compiler": (
+        "The compiler was stopped",
+        "A block is far too large, or a tl.static_range too long. The compiler writes out each "
+        "thread's share of a block, so keep blocks to some thousands of elements, and use more "
+        "programs or a loop. If the machine is only slow, raise the timeout.",
+    ),
+    "GPU": (
+        "The GPU was still busy",
+        "A loop that ends in the interpreter does not end here. Does one program wait for another? "
+        "Only restarting Python will stop the kernel.",
+    ),
+}
 # Any library can be running when the time is up, since some hook themselves into Python.
 _LIBRARIES = (
     str(Path(contextlib.__file__).parent),
@@ -81,9 +95,8 @@ def as_failures(trial: Trial | None = None) -> Iterator[None]:
     except (Failure, torch.OutOfMemoryError):
         raise
     except TimeIsUp as error:
-        raise Failure(
-            _with_line(f"It was stopped after {error.args[0]:g} s.", error), _ENDLESS
-        ) from None
+        problem, cause = _WHY_IT_WAS_STOPPED[error.waiting_for]
+        raise Failure(_with_line(f"{problem} after {error.seconds:g} s.", error), cause) from None
     except TraceTooLargeError as error:
         raise Failure(str(error), f"{_ENDLESS} Or else the blocks are very small.") from None
     except OutOfBoundsError as error:

@@ -31,7 +31,8 @@ def check_launched(trace: Trace) -> None:
         )
     if all(access.kind == "load" for access in trace.accesses):
         raise Failure(
-            "No kernel wrote anything.", "There is no tl.store yet, or the grid is empty."
+            "No kernel wrote anything.",
+            "There is no tl.store yet, or the grid is empty. A kernel cannot return its result.",
         )
 
 

@@ -1,25 +1,10 @@
 """The files in which readers write their answers."""
 
-import codecs
-import linecache
 import re
 import textwrap
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from kernelbook.puzzles._crashes import as_failures
-from kernelbook.puzzles._deadline import deadline
-from kernelbook.puzzles._grade import Failure
 from kernelbook.puzzles._puzzle import Puzzle
-
-# The mark of UTF-32 begins with that of UTF-16, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def path_for(puzzle: Puzzle, path: str | Path | None) -> Path:
@@ -49,6 +34,8 @@ def _file_text(puzzle: Puzzle) -> str:
 
 def write_starter(puzzle: Puzzle, path: Path) -> None:
     text = _file_text(puzzle)
+    if in_the_way := next((parent for parent in path.parents if parent.is_file()), None):
+        raise NotADirectoryError(f"Cannot write {path}, because {in_the_way} is not a folder.")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with path.open("x", encoding="utf-8") as file:
@@ -57,48 +44,3 @@ def write_starter(puzzle: Puzzle, path: Path) -> None:
         raise FileExistsError(
             f"{path} already exists, and was left as it is. To start again, give another file name."
         ) from None
-
-
-def _read(path: Path) -> str:
-    """The text, as any editor may have saved it."""
-    data = path.read_bytes()
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:  # an older Windows encoding, which matters only in comments
-        text = data.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n\x1a") + "\n"
-
-
-def load_source(puzzle: Puzzle, text: str, file: str, timeout: float | None) -> Callable[..., Any]:
-    """Runs the text as a module, and returns its launcher."""
-    # Triton reads a kernel's source through linecache. With no time, this entry never goes stale.
-    linecache.cache[file] = (len(text), None, [f"{x}\n" for x in text.split("\n")], file)
-    try:
-        code = compile(text, file, "exec", dont_inherit=True)
-    except (SyntaxError, ValueError) as error:
-        line = (
-            f"\n    {error.text.strip()}" if isinstance(error, SyntaxError) and error.text else ""
-        )
-        raise Failure(f"{type(error).__name__}: {error}{line}", "It is not valid Python.") from None
-    namespace: dict[str, Any] = {"__name__": f"answer_to_{puzzle.launcher_name}", "__file__": file}
-    with as_failures(), deadline(timeout):
-        exec(code, namespace)
-    if puzzle.launcher_name not in namespace:
-        raise Failure(
-            f"It defines no function called {puzzle.launcher_name}.",
-            "The launcher has been renamed, or this file is for another puzzle.",
-        )
-    if mismatch := puzzle.mismatch(launcher := namespace[puzzle.launcher_name]):
-        raise Failure(
-            f"{puzzle.launcher_name} {mismatch}.", "The starter's arguments were changed."
-        )
-    return launcher
-
-
-def load_file(puzzle: Puzzle, path: Path, timeout: float | None) -> Callable[..., Any]:
-    if not path.exists():
-        raise FileNotFoundError(
-            f"There is no {path}. `kernelbook puzzle start {puzzle.name}` writes one to start from."
-        )
-    return load_source(puzzle, _read(path), str(path.resolve()), timeout)

@@ -70,7 +70,7 @@ def shared_out(fewest_programs: int) -> Rule:
             for access in launch.accesses:
                 if access.tensor.storage == storage:
                     loaded[launch, access.program] += access.n_bytes
-        most = max(loaded.values())
+        most = max(loaded.values(), default=0)
         return (
             f"One program loads {most / whole:.0%} of it."
             if most * fewest_programs > whole

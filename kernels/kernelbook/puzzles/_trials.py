@@ -45,6 +45,11 @@ def poison(tensor: Tensor) -> Tensor:
     return tensor.fill_(True if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).max // 3)
 
 
+def without_repeats(tensor: Tensor) -> Tensor:
+    """A view that can be written to, even if the tensor was expanded."""
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
 @dataclass(frozen=True)
 class Trial:
     puzzle: Puzzle
