@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -10,12 +11,15 @@ from tests.helpers import randn
 
 safetensors = pytest.importorskip("safetensors.torch")
 FORMAT_1 = Path(__file__).with_name("quantized-format-1.safetensors")
+FORMAT_2 = Path(__file__).with_name("quantized-format-2.safetensors")
 
 
 def test_what_is_saved_comes_back(tmp_path):
     tied = randn(3, 4).T
     weights = {f"é.{f}": quantize(randn(5, 67, dtype=torch.float16), f) for f in formats.FORMATS}
     weights |= {"empty": quantize(randn(0, 8), "nf4"), "embedding": tied, "head": tied}
+    weights |= {"step": torch.tensor(3, device=DEVICE), "one of a column": randn(1, 4)[:, 0]}
+    weights |= {"mask": randn(3) > 0, "bf16": randn(2, dtype=torch.bfloat16)}
     save_quantized(weights, path := tmp_path / "new folder" / "model.safetensors")
     (usual := tmp_path / "usual").touch()
     assert path.stat().st_mode == usual.stat().st_mode
@@ -30,9 +34,10 @@ def test_what_is_saved_comes_back(tmp_path):
             assert torch.equal(dequantize(loaded[name]), dequantize(weight))
 
 
-def test_format_1_still_opens():
+@pytest.mark.parametrize("path", [FORMAT_1, FORMAT_2], ids=["1", "2"])
+def test_every_format_still_opens(path):
     """The file holds a weight in each format, and the values that each stood for when written."""
-    loaded = load_quantized(FORMAT_1)
+    loaded = load_quantized(path)
     for format in formats.FORMATS:
         assert loaded[format].format == format
         assert torch.equal(dequantize(loaded[format]), loaded[f"values of {format}"])
@@ -58,7 +63,8 @@ def _rewritten(path, change):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda header, _: header.update(version=2), "has format 2, and .* reads format 1"),
+        (lambda header, _: header.update(version=3), "has format 3, and .* reads 1 to 2"),
+        (lambda header, _: header.update(version=2), "'kernelbook.sha256' is missing"),
         (lambda header, _: header.clear(), "save_quantized did not write it"),
         (lambda _, tensors: tensors.pop("nf4.scales"), "'nf4.scales' is missing"),
         (lambda header, _: header["weights"]["nf4"].update(shape=[9, 999]), "in 'nf4', data must"),
@@ -77,6 +83,33 @@ def test_a_file_that_was_cut_short(tmp_path, kept):
     (path := tmp_path / "cut").write_bytes(FORMAT_1.read_bytes()[:kept])
     with pytest.raises(ValueError, match=r"Cannot load .*cut"):
         load_quantized(path)
+
+
+def test_no_flipped_bit_goes_unnoticed(tmp_path):
+    path = tmp_path / "w"
+    save_quantized({"w": quantize(randn(2, 3), "int8"), "bias": randn(2)}, path)
+    whole = path.read_bytes()
+    for place in range(len(whole)):
+        for bits in (1, 3):  # 3 turns the version into 1, which had no checksum
+            path.write_bytes(whole[:place] + bytes([whole[place] ^ bits]) + whole[place + 1 :])
+            with pytest.raises(ValueError, match="Cannot load"):
+                load_quantized(path, "cpu")
+
+
+@pytest.mark.parametrize("new_size", [1, 100, 1000])
+def test_a_save_between_the_header_and_the_data_gives_the_new_file(tmp_path, monkeypatch, new_size):
+    path, new, map_file = tmp_path / "w", tmp_path / "new", torch.UntypedStorage.from_file
+    save_quantized({"old": torch.zeros(100)}, path)
+    save_quantized({"the new one": torch.ones(new_size)}, new)
+
+    def save_first(*args, **kwargs):
+        if new.exists():
+            os.replace(new, path)
+        return map_file(*args, **kwargs)
+
+    monkeypatch.setattr(torch.UntypedStorage, "from_file", save_first)
+    loaded = load_quantized(path, "cpu")
+    assert {name: x.tolist() for name, x in loaded.items()} == {"the new one": [1] * new_size}
 
 
 def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):

@@ -1,10 +1,11 @@
 """Quantized weights in safetensors files. docs/quantization.md describes the format."""
 
+import hashlib
 import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -14,8 +15,8 @@ from kernelbook.runtime import DEVICE
 from kernelbook.runtime._files import replacing
 
 # Raise this whenever the file changes, and teach `_weights_in` to read every earlier format.
-FORMAT = 1
-_KEY = "kernelbook"
+FORMAT = 2
+_KEY, _CHECKSUM_KEY = "kernelbook", "kernelbook.sha256"
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
@@ -53,8 +54,10 @@ def save_quantized(
             if key in tensors or key == "__metadata__":  # which is safetensors' own
                 raise ValueError(f"weights must not need a name that is taken, got {key!r}")
         # Copies, since safetensors refuses tensors that share memory, as tied weights do.
-        tensors |= {key: x.detach().to("cpu", copy=True).contiguous() for key, x in parts.items()}
-    metadata = {_KEY: json.dumps({"version": FORMAT, "weights": described})}
+        for key, x in parts.items():
+            tensors[key] = x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    header = json.dumps({"version": FORMAT, "weights": described})
+    metadata = {_KEY: header, _CHECKSUM_KEY: _checksum(header, tensors)}
     library = _safetensors()
     with replacing(Path(path).expanduser()) as partial:
         try:
@@ -69,11 +72,8 @@ def load_quantized(
     """What `save_quantized` wrote. A damaged file raises ValueError, and is left alone."""
     library = _safetensors()
     path = Path(path).expanduser()
-    path.open("rb").close()  # for Python's own errors, which name the file
     try:
-        with library.safe_open(path, framework="pt") as file:
-            names = file.keys()
-            weights = _weights_in(file.metadata(), {name: file.get_tensor(name) for name in names})
+        weights = _weights_in(*_contents(path))
     except KeyError as error:
         raise ValueError(f"Cannot load {path}: {error} is missing or unknown") from error
     except (library.SafetensorError, ValueError, TypeError, AttributeError) as error:
@@ -81,20 +81,53 @@ def load_quantized(
     return {name: weight.to(device) for name, weight in weights.items()}
 
 
+def _contents(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
+    """The metadata and the tensors of one file, even if saves are putting others in its place."""
+    library = _safetensors()
+    while True:
+        # safetensors opens the path twice, for the header and for the data. Both came from the
+        # file that we hold, if the path still leads there afterwards.
+        with path.open("rb") as held:
+            try:
+                file = library.safe_open(path, framework="pt")
+            except (library.SafetensorError, RuntimeError, OSError):
+                if _leads_to(path, held):
+                    raise
+                continue
+            if _leads_to(path, held):
+                break
+    with file:
+        names = file.keys()
+        # Copies, or the tensors would stay tied to the file.
+        return file.metadata() or {}, {name: file.get_tensor(name).clone() for name in names}
+
+
+def _leads_to(path: Path, file: BinaryIO) -> bool:
+    return os.path.samestat(path.stat(), os.fstat(file.fileno()))
+
+
+def _checksum(header: str, tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(header.encode())
+    for name, x in sorted(tensors.items()):
+        digest.update(json.dumps([name, str(x.dtype), list(x.shape)]).encode())
+        digest.update(x.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
 def _weights_in(
-    metadata: dict[str, str] | None, tensors: dict[str, Tensor]
+    metadata: dict[str, str], tensors: dict[str, Tensor]
 ) -> dict[str, QuantizedWeight | Tensor]:
-    if _KEY not in (metadata or {}):
+    if _KEY not in metadata:
         raise ValueError("it is a safetensors file, but save_quantized did not write it")
-    header = json.loads((metadata or {})[_KEY])
-    if header["version"] != FORMAT:
+    header = json.loads(metadata[_KEY])
+    if header["version"] not in range(1, FORMAT + 1):
         raise ValueError(
-            f"it has format {header['version']!r}, and this kernelbook reads format {FORMAT}; "
+            f"it has format {header['version']!r}, and this kernelbook reads 1 to {FORMAT}; "
             "a newer kernelbook may read it"
         )
-    tensors = {
-        name: x.clone() for name, x in tensors.items()
-    }  # or they would stay tied to the file
+    has_checksum = header["version"] > 1 or _CHECKSUM_KEY in metadata
+    if has_checksum and metadata[_CHECKSUM_KEY] != _checksum(metadata[_KEY], tensors):
+        raise ValueError("its checksum does not match, so it has been damaged or edited")
     weights = {}
     for name, fields in header["weights"].items():
         data, scales = tensors.pop(f"{name}.data"), tensors.pop(f"{name}.scales")

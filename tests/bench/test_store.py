@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import re
@@ -21,6 +22,13 @@ def test_the_default_folder_is_outside_the_package(monkeypatch, tmp_path):
     monkeypatch.delenv("KERNELBOOK_RESULTS")
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     assert bench.save_record(made_up_record()).is_relative_to(tmp_path / "kernelbook")
+
+
+def test_a_user_with_no_home_can_read_the_books_records(monkeypatch):
+    for name in ("KERNELBOOK_RESULTS", "XDG_DATA_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert bench.recorded("add").name == "add"
 
 
 def test_a_readers_record_replaces_the_books_for_that_gpu_only():
@@ -50,7 +58,11 @@ def test_an_interrupted_write_keeps_the_earlier_record(monkeypatch):
         (lambda text: text[:200], "line"),
         (lambda text: "", "line 1"),
         (lambda text: "[]", "not those of a record"),
-        (lambda text: text.replace('"format": 1', '"format": 99'), "format 99"),
+        (lambda text: text.replace('"format": 2', '"format": 99'), "format 99"),
+        (lambda text: text.replace('"ms": 2.0', '"ms": 3.0'), "checksum"),
+        (lambda text: text.replace('"format": 2', '"format": 1'), "checksum"),
+        (lambda text: text.replace('"sha256"', '"sha257"'), "not those of a record"),
+        (lambda text: "[" * 100_000, "recursion"),
         (lambda text: text.replace('"points"', '"pints"'), "'points' is missing"),
         (lambda text: text.replace('"ms": 2.0', '"ms": "fast"'), "'fast'"),
         (lambda text: text.replace('"flops": 1', '"flops": null'), "not those of a record"),
@@ -77,10 +89,17 @@ def test_a_missing_record_says_how_to_make_it():
         bench.recorded("add", gpu="no such card")
 
 
-def test_format_1_still_opens_whole():
-    text = (Path(__file__).parent / "format-1.json").read_text()
+def test_a_probes_data_passes_its_checksum():
+    record = dataclasses.replace(made_up_record(), data={10: (1, 2.5), 9: "é", "x": None})
+    assert bench.Record.from_json(record.to_json()).data == {"10": [1, 2.5], "9": "é", "x": None}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_format_still_opens_whole(version):
+    text = (Path(__file__).parent / f"format-{version}.json").read_text()
     record, stored = bench.Record.from_json(text), json.loads(text)
-    assert json.loads(record.to_json()) == stored
+    envelope = {"format": None, "sha256": None}
+    assert json.loads(record.to_json()) | envelope == stored | envelope
     assert record.points[0]["ours"].ms == stored["points"][0]["timings"]["ours"]["ms"]
 
 

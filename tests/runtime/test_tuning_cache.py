@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,12 @@ def test_saving_one_slot_keeps_the_others_and_takes_effect_at_once():
     save_config(H100.name, LARGE.name, LARGE.small)
     assert LARGE.config(H100) == LARGE.small
     assert read_cache(path) == json.loads(FORMAT_1)["configs"] | {LARGE.name: LARGE.small}
+
+
+def test_writers_at_the_same_time_lose_nothing():
+    with ThreadPoolExecutor(4) as pool:
+        paths = set(pool.map(lambda n: save_config(H100.name, f"op/{n}", {"n": n}), range(40)))
+    assert read_cache(*paths) == {f"op/{n}": {"n": n} for n in range(40)}
 
 
 def test_a_user_with_no_home(monkeypatch):

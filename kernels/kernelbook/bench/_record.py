@@ -1,17 +1,23 @@
 """The result of a benchmark, and its JSON form."""
 
 import dataclasses
+import hashlib
 import json
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
 # Raise this whenever the JSON changes, and teach `from_json` to read every earlier format.
-FORMAT = 1
+FORMAT = 2
 
 
 class RecordError(Exception):
     """A record is missing or cannot be read."""
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    """Of the values and not of the text, so that new line ends or indents do no harm."""
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -107,17 +113,20 @@ class Record:
         if self.in_fp16:
             raise ValueError("only results in a benchmark's own dtype can be stored; use bench.run")
         del fields["live"], fields["in_fp16"]
-        return json.dumps({"format": FORMAT, **fields}, indent=1, allow_nan=False) + "\n"
+        # As it will be read back: JSON turns a probe's tuples into lists, and its keys into text.
+        fields = json.loads(json.dumps({"format": FORMAT, **fields}, allow_nan=False))
+        return json.dumps({**fields, "sha256": _checksum(fields)}, indent=1) + "\n"
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Record":
         """Raises ValueError, naming the fault, if `text` is not a whole record."""
         try:
             fields = json.loads(text)
+            stored_checksum, checksum = fields.pop("sha256", None), _checksum(fields)
             version = fields.pop("format")
-            if version != FORMAT:
+            if version not in range(1, FORMAT + 1):
                 raise ValueError(
-                    f"it has format {version!r}, and this kernelbook reads format {FORMAT}; "
+                    f"it has format {version!r}, and this kernelbook reads 1 to {FORMAT}; "
                     "a newer kernelbook may read it"
                 )
             points = [
@@ -130,6 +139,8 @@ class Record:
             raise ValueError(f"the field {error} is missing") from error
         except (TypeError, AttributeError) as error:
             raise ValueError(f"its fields are not those of a record ({error})") from error
+        if stored_checksum != checksum and (version, stored_checksum) != (1, None):
+            raise ValueError("its checksum does not match, so it has been damaged or edited")
         return record
 
     def _validate(self) -> None:

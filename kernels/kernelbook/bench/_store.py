@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kernelbook.bench._record import Record, RecordError
 from kernelbook.runtime import current_gpu
-from kernelbook.runtime._files import file_name_for, write_whole
+from kernelbook.runtime._files import file_name_for, user_data_folder, write_whole
 
 _SHIPPED = Path(__file__).parent.parent / "results"
 _BOOKS_GPU = "NVIDIA H100 80GB HBM3"  # the one that the chapters' explanations were written for
@@ -15,8 +15,7 @@ def results_folder() -> Path:
     """The reader's folder: `$KERNELBOOK_RESULTS`, or kernelbook/results among their data."""
     if chosen := os.environ.get("KERNELBOOK_RESULTS"):
         return Path(chosen).expanduser()
-    data_home = os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share"
-    return Path(data_home) / "kernelbook" / "results"
+    return user_data_folder() / "results"
 
 
 def save_record(record: Record) -> Path:
@@ -30,7 +29,7 @@ def _read(path: Path) -> Record:
     try:
         # Bytes, so that json itself allows for a byte-order mark or UTF-16.
         return Record.from_json(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise RecordError(
             f"Cannot read the record {path}: {error}. "
             f"Delete it, or record it again with `kernelbook bench {path.stem} --record`."

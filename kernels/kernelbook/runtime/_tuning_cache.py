@@ -7,8 +7,9 @@ import warnings
 from pathlib import Path
 
 import triton
+from filelock import FileLock
 
-from kernelbook.runtime._files import file_name_for, write_whole
+from kernelbook.runtime._files import file_name_for, user_cache_folder, write_whole
 
 Config = dict[str, int]
 
@@ -23,13 +24,10 @@ class TuningError(Exception):
 
 def cache_path(gpu_name: str) -> Path:
     """Each Triton has its own file: a config that fits shared memory in one may not in another."""
-    if chosen := os.environ.get("KERNELBOOK_TUNING"):
-        folder = Path(chosen)
-    else:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kernelbook", "tuning")
+    folder = os.environ.get("KERNELBOOK_TUNING") or user_cache_folder() / "tuning"
     # Unlike pathlib, this does not raise for a user with no home, as in many containers.
-    folder = Path(os.path.expanduser(folder))
-    return folder / f"{file_name_for(f'{gpu_name} triton {triton.__version__}')}.json"
+    folder = os.path.expanduser(folder)
+    return Path(folder, f"{file_name_for(f'{gpu_name} triton {triton.__version__}')}.json")
 
 
 def read_cache(path: Path) -> dict[str, Config]:
@@ -39,9 +37,9 @@ def read_cache(path: Path) -> dict[str, Config]:
         return _configs_in(json.loads(path.read_bytes()))
     except FileNotFoundError:
         return {}
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise TuningError(
-            f"Cannot read the tuning cache {path}: {error}. Mend it, or delete it and tune again."
+            f"Cannot read the tuning cache {path}: {error}. Fix it, or delete it and tune again."
         ) from error
 
 
@@ -85,12 +83,14 @@ def tuned_configs(gpu_name: str) -> dict[str, Config]:
 def save_config(gpu_name: str, slot: str, config: Config) -> Path:
     """Adds one slot's config to the cache, and keeps the rest."""
     path = cache_path(gpu_name)
-    fields = {
-        "format": FORMAT,
-        "gpu": gpu_name,
-        "triton": triton.__version__,
-        "configs": read_cache(path) | {slot: config},
-    }
-    write_whole(path, json.dumps(fields, indent=1) + "\n")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):  # or we could write over what another has just added
+        fields = {
+            "format": FORMAT,
+            "gpu": gpu_name,
+            "triton": triton.__version__,
+            "configs": read_cache(path) | {slot: config},
+        }
+        write_whole(path, json.dumps(fields, indent=1) + "\n")
     tuned_configs.cache_clear()
     return path

@@ -4,7 +4,6 @@ An entry is the library followed by its SHA-256, which the loader ignores. Loadi
 library kills the process, so damage has to be found beforehand.
 """
 
-import fcntl
 import hashlib
 import os
 import re
@@ -17,8 +16,10 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import FileLock
+
 from kernelbook.cuda.cutlass._toolchain import BuildError, Toolchain, find_toolchain
-from kernelbook.runtime._files import replacing, write_whole
+from kernelbook.runtime._files import replacing, user_cache_folder, write_whole
 
 # Part of every key. Raise it when an entry's layout changes, and old entries are just not found.
 _FORMAT = 1
@@ -42,7 +43,7 @@ class Recipe:
 
 
 def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kernelbook", "cutlass")
+    default = user_cache_folder() / "cutlass"
     # Unlike pathlib, this does not raise for a user with no home, as in many containers.
     return Path(os.path.expanduser(os.environ.get("KERNELBOOK_CUTLASS") or default)).absolute()
 
@@ -114,8 +115,7 @@ def _is_whole(path: Path) -> bool:
 def _build(recipe: Recipe, tools: Toolchain, path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # the system lets go of it if this process dies
+        with FileLock(path.with_suffix(".lock")):  # the system frees it if this process dies
             if not _is_whole(path):  # another process may have built it while we waited
                 library = _compile(recipe, tools, log=path.with_suffix(".log"))
                 with replacing(path) as partial:
