@@ -246,3 +246,30 @@ def test_a_bad_request_is_named_and_changes_nothing(call, error, message):
         call(shadowed.cache)
     assert shadowed.cache.seq_lens.tolist() == [3, 3]
     shadowed.check_contents()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ({"n_pages": 2**31 - 1}, "n_pages must be between 1 and 16777216"),
+        ({"max_batch": 2**29}, "max_batch must be between 1 and 1048576"),
+        ({"n_layers": 2**20, "page_size": 2**20}, "must fit in 1024 GiB, got 4096 GiB"),
+        ({"n_pages": 2**16, "max_batch": 2**20}, "block table .* 1048576 rows of 65536"),
+    ],
+)
+def test_an_absurd_size_is_refused_before_it_is_allocated(sizes, message):
+    least = dict.fromkeys(["n_layers", "n_pages", "page_size", "n_kv_heads", "head_size"], 1)
+    with pytest.raises(ValueError, match=message):
+        PagedKVCache(**least | sizes)
+
+
+def test_an_absurd_step_is_refused_and_changes_nothing():
+    cache = PagedKVCache(
+        n_layers=1, n_pages=1, page_size=2**29, n_kv_heads=1, head_size=1, device="meta"
+    )
+    sequence = cache.add()
+    with pytest.raises(ValueError, match="n_tokens must add up to at most 16777216"):
+        cache.grow([sequence], 2**29)
+    with pytest.raises(ValueError, match="sequences must be at most max_batch"):
+        cache.grow(range(10**10))
+    assert (cache.length(sequence), cache.allocator.n_free) == (0, 1)

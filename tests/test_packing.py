@@ -92,6 +92,19 @@ def test_batches_waste_little():
         (lambda: pack([[1, 2]], total_length=1), ValueError, "2 tokens, .* total_length=1"),
         (lambda: pack([[1]], total_length=2.0), TypeError, "total_length must be an int"),
         (lambda: pack([[1]], pad_id=None), TypeError, "pad_id must be an int"),
+        (lambda: pack([range(10**10)]), ValueError, "more than 268,435,456 tokens"),
+        (lambda: pack(range(10**10)), ValueError, "a single number"),
+        (lambda: pack([[1], range(10**30)]), ValueError, "more than 268,435,456 tokens"),
+        (lambda: pack([[range(10**10)]]), ValueError, r"shape \(1, 10000000000\)"),
+        (lambda: pack([itertools.count()]), TypeError, "must be a sequence of token ids"),
+        (lambda: pack(itertools.repeat(range(1000))), ValueError, "268,435,456 tokens"),
+        (lambda: pack([[1]], total_length=2**31 - 1), ValueError, "between 0 and 268435456"),
+        (lambda: pack_batches([[1]], 2**31 - 1, pad=True), ValueError, "Padded to max_tokens"),
+        (
+            lambda: pack_batches([torch.ones(2**22 + 1, dtype=torch.uint8)], 1, too_long="split"),
+            ValueError,
+            "more than 4,194,304 pieces",
+        ),
         (lambda: pack_batches([[1]], 0), ValueError, "max_tokens must be between 1"),
         (lambda: pack_batches([[1], [1, 2, 3]], 2), ValueError, r"documents\[1\] has 3 tokens"),
         (lambda: pack_batches([[1]], 2, too_long="drop"), ValueError, "too_long must be"),
@@ -101,6 +114,23 @@ def test_batches_waste_little():
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_empty_documents_without_end_are_refused(monkeypatch):
+    monkeypatch.setattr("kernelbook.packing._MOST_DOCUMENTS", 100)
+    assert len(pack([[]] * 100).sources) == 100
+    with pytest.raises(ValueError, match="more than 100 sequences"):
+        pack_batches(itertools.repeat([]), 8)
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_a_generator_may_reuse_its_buffer(kind):
+    def documents():
+        buffer = kind([0, 0])
+        for buffer[0] in (1, 2):
+            yield buffer
+
+    assert pack(documents()).input_ids.tolist() == [1, 0, 2, 0]
 
 
 @pytest.mark.parametrize("total_length", [None, 80])

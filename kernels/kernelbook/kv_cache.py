@@ -7,6 +7,7 @@ cache.append(layer, k, v)     # on the GPU, once a layer
 out = cache.attend(layer, q)
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,6 +23,12 @@ from kernelbook.runtime._checks import FLOAT_DTYPES, check_integer, check_tensor
 from kernelbook.runtime._config import ceil_div
 
 __all__ = ["OutOfPagesError", "PagedKVCache"]
+
+# Far above what one GPU can use, so that a slip of the keyboard is an error and not a hang.
+_MOST_BYTES = 2**40
+_MOST_BATCH = 2**20
+_MOST_TABLE_ENTRIES = 2**30
+_MOST_NEW_TOKENS = 2**24  # in one step
 
 
 class PagedKVCache:
@@ -46,10 +53,11 @@ class PagedKVCache:
         device: torch.device | str = DEVICE,
     ) -> None:
         self.allocator = PageAllocator(n_pages, page_size)
-        sizes = {"n_layers": n_layers, "n_kv_heads": n_kv_heads, "max_batch": max_batch}
-        for name, size in sizes.items():
-            check_integer(name, size, 1, LONGEST)
-        check_integer("head_size", head_size, 1, 256)
+        n_pages, page_size = self.allocator.n_pages, self.allocator.page_size
+        n_layers = check_integer("n_layers", n_layers, 1, LONGEST)
+        n_kv_heads = check_integer("n_kv_heads", n_kv_heads, 1, LONGEST)
+        head_size = check_integer("head_size", head_size, 1, 256)
+        max_batch = check_integer("max_batch", max_batch, 1, _MOST_BATCH)
         if dtype not in FLOAT_DTYPES:
             raise TypeError(f"dtype must be one of {FLOAT_DTYPES}, got {dtype!r}")
         self.max_length = (
@@ -57,6 +65,16 @@ class PagedKVCache:
         )
         shape = n_layers, n_pages, page_size, n_kv_heads, head_size
         width = min(n_pages, ceil_div(self.max_length, page_size))
+        if (n_bytes := 2 * math.prod(shape) * dtype.itemsize) > _MOST_BYTES:
+            raise ValueError(
+                f"The keys and values must fit in {_MOST_BYTES // 2**30} GiB, got "
+                f"{n_bytes // 2**30} GiB: each would have the shape {shape}"
+            )
+        if max_batch * width > _MOST_TABLE_ENTRIES:
+            raise ValueError(
+                f"The block table must have at most {_MOST_TABLE_ENTRIES} entries, got "
+                f"{max_batch} rows of {width}. Lower max_batch, or set max_length."
+            )
         with torch.inference_mode(False):  # or they could not be changed outside that mode
             self.keys = torch.empty(shape, dtype=dtype, device=device)
             self.values = torch.empty_like(self.keys)
@@ -154,14 +172,14 @@ class PagedKVCache:
     ) -> dict[int, int]:
         if not isinstance(sequences, Sequence):
             raise TypeError(f"sequences must be a list of ids, got {type(sequences).__name__}")
-        given = n_tokens.tolist() if isinstance(n_tokens, Tensor | np.ndarray) else n_tokens
-        counts = given if isinstance(given, Sequence) else [given] * len(sequences)
-        if len(counts) != len(sequences):
-            raise ValueError(f"n_tokens must have {len(sequences)} counts, got {len(counts)}")
         if len(sequences) > len(self._rows):
             raise ValueError(
                 f"sequences must be at most max_batch, {len(self._rows)}, got {len(sequences)}"
             )
+        given = n_tokens.tolist() if isinstance(n_tokens, Tensor | np.ndarray) else n_tokens
+        counts = given if isinstance(given, Sequence) else [given] * len(sequences)
+        if len(counts) != len(sequences):
+            raise ValueError(f"n_tokens must have {len(sequences)} counts, got {len(counts)}")
         batch = {}
         for sequence, count in zip(sequences, counts, strict=True):
             length = self.length(sequence)
@@ -173,6 +191,8 @@ class PagedKVCache:
                     f"n_tokens must keep sequence {sequence} within max_length, "
                     f"{self.max_length}, got {count} more than its {length}"
                 )
+        if (total := sum(batch.values())) > _MOST_NEW_TOKENS:
+            raise ValueError(f"n_tokens must add up to at most {_MOST_NEW_TOKENS}, got {total}")
         return batch
 
     def _send_counts(self) -> None:

@@ -8,8 +8,11 @@ batch.cu_seqlens    # [0, 3, 5]
 """
 
 import bisect
+import copy
 import dataclasses
 import itertools
+import operator
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
@@ -19,7 +22,9 @@ from torch import Tensor
 from kernelbook.runtime._checks import check_integer
 
 IGNORE_INDEX = -100
-_MOST_TOKENS = 2**31 - 1  # the offsets are int32
+# For one call, which holds everything in memory: 32 bytes a token, and a few objects a document.
+_MOST_TOKENS = 2**28
+_MOST_DOCUMENTS = 2**22
 
 Document = Sequence[int] | Tensor
 
@@ -77,11 +82,10 @@ def pack(
         check_integer("total_length", total_length, 0, _MOST_TOKENS)
     tokens = _read(documents)
     n_tokens = sum(map(len, tokens))
-    if n_tokens > (_MOST_TOKENS if total_length is None else total_length):
-        limit = "int32 offsets allow" if total_length is None else f"total_length={total_length}"
+    if total_length is not None and n_tokens > total_length:
         raise ValueError(
-            f"The documents hold {n_tokens} tokens, which is more than {limit}. "
-            "pack_batches spreads them over several batches."
+            f"The documents hold {n_tokens} tokens, which is more than "
+            f"total_length={total_length}. pack_batches spreads them over several batches."
         )
     pieces = [_Piece(source, 0, len(ids)) for source, ids in enumerate(tokens)]
     return _assemble(tokens, pieces, total_length, pad_id)
@@ -103,13 +107,15 @@ def pack_batches(
 
     The batches with the longest documents come first, so shuffle them before training.
     """
-    check_integer("max_tokens", max_tokens, 1, _MOST_TOKENS)
+    check_integer("max_tokens", max_tokens, 1, 2**31 - 1)  # the offsets are int32
     check_integer("pad_id", pad_id, 0, 2**63 - 1)
     if too_long not in ("error", "split"):
         raise ValueError(f"too_long must be 'error' or 'split', got {too_long!r}")
     if not isinstance(pad, bool):
         raise TypeError(f"pad must be True or False, got {type(pad).__name__}")
     tokens, pieces = _read(documents), []
+    if too_long == "split" and sum(-(-len(ids) // max_tokens) for ids in tokens) > _MOST_DOCUMENTS:
+        raise _too_many(f"Cut every {max_tokens} tokens, the documents", _MOST_DOCUMENTS, "pieces")
     for source, length in enumerate(map(len, tokens)):
         if length > max_tokens and too_long == "error":
             raise ValueError(
@@ -118,10 +124,11 @@ def pack_batches(
             )
         for start in range(0, max(length, 1), max_tokens):  # an empty document is one piece
             pieces.append(_Piece(source, start, min(start + max_tokens, length)))
-    return [
-        _assemble(tokens, sorted(chosen), max_tokens if pad else None, pad_id)
-        for chosen in _best_fit(pieces, max_tokens)
-    ]
+    bins = _best_fit(pieces, max_tokens)
+    if pad and len(bins) * max_tokens > _MOST_TOKENS:
+        raise _too_many(f"Padded to max_tokens={max_tokens}, the batches", _MOST_TOKENS, "tokens")
+    total_length = max_tokens if pad else None
+    return [_assemble(tokens, sorted(chosen), total_length, pad_id) for chosen in bins]
 
 
 def _best_fit(pieces: list[_Piece], capacity: int) -> list[list[_Piece]]:
@@ -170,12 +177,51 @@ def _assemble(
 def _read(documents: Iterable[Document]) -> list[Tensor]:
     if not isinstance(documents, Iterable):
         raise TypeError(f"documents must be an iterable, got {type(documents).__name__}")
-    return [_token_ids(f"documents[{i}]", document) for i, document in enumerate(documents)]
+    # Counting is far quicker than converting, so count them all first: they may never end.
+    gathered: list[Document] = []
+    n_tokens = 0
+    is_lazy = not isinstance(documents, list | tuple)  # so it may fill one buffer again and again
+    for document in documents:
+        if not gathered:  # ids or text in place of documents should be told so, however many
+            _token_ids("documents[0]", document)
+        n_tokens += _length(document)
+        if n_tokens > _MOST_TOKENS:
+            raise _too_many("The documents", _MOST_TOKENS, "tokens")
+        if len(gathered) == _MOST_DOCUMENTS:
+            raise _too_many("The documents", _MOST_DOCUMENTS, "sequences")
+        gathered.append(_copy(document) if is_lazy else document)
+    return [_token_ids(f"documents[{i}]", document) for i, document in enumerate(gathered)]
+
+
+def _length(document: Document) -> int:
+    """Zero for a thing with no length, which `_token_ids` will refuse."""
+    try:
+        return operator.length_hint(document)
+    except OverflowError:  # a range can be too long for `len`
+        return sys.maxsize
+
+
+def _copy(document: Document) -> Document:
+    if isinstance(document, Tensor):
+        return document.to("cpu", copy=True)
+    return copy.copy(document) if hasattr(document, "__setitem__") else document
+
+
+def _too_many(subject: str, limit: int, things: str) -> ValueError:
+    return ValueError(
+        f"{subject} come to more than {limit:,} {things}, which is the limit for one call. "
+        "Pack a part of the data at a time."
+    )
 
 
 def _token_ids(name: str, document: Document) -> Tensor:
     if isinstance(document, str | bytes):
         raise TypeError(f"{name} must be a sequence of token ids, got text: tokenise it first")
+    if _length(document) > _MOST_TOKENS:
+        raise ValueError(f"{name} has more than {_MOST_TOKENS:,} tokens, which is the limit")
+    if isinstance(document, list | tuple) and document and isinstance(document[0], list | range):
+        shape = len(document), _length(document[0])  # torch would fill all of it first
+        raise ValueError(f"{name} must be a flat sequence of token ids, got shape {shape}")
     try:
         ids = document if isinstance(document, Tensor) else torch.tensor(document, device="cpu")
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:

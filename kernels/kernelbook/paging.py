@@ -9,7 +9,8 @@ from kernelbook.runtime._config import ceil_div
 
 __all__ = ["OutOfPagesError", "PageAllocator"]
 
-_MOST = 2**31 - 1  # pages and lengths reach the kernels as int32
+_MOST = 2**31 - 1  # lengths reach the kernels as int32
+_MOST_PAGES = 2**24  # each has an entry in two Python lists
 
 
 class OutOfPagesError(RuntimeError):
@@ -26,7 +27,7 @@ class PageAllocator:
     """Lends pages of `page_size` tokens to sequences, which may share them until one writes."""
 
     def __init__(self, n_pages: int, page_size: int) -> None:
-        self.n_pages = check_integer("n_pages", n_pages, 1, _MOST)
+        self.n_pages = check_integer("n_pages", n_pages, 1, _MOST_PAGES)
         self.page_size = check_integer("page_size", page_size, 1, _MOST)
         self._free = list(reversed(range(self.n_pages)))
         self._users = [0] * self.n_pages
