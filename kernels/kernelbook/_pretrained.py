@@ -7,6 +7,7 @@ import textwrap
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -62,7 +63,11 @@ def _downloaded() -> Path:
 
     # Its bases are OSError and the error of whichever HTTP library this version of the hub uses.
     # Large files come through hf_xet, which raises RuntimeError. Anything else is a bug.
-    failures = (*HfHubHTTPError.__bases__, RuntimeError)
+    failures: tuple[Any, ...] = (*HfHubHTTPError.__bases__, RuntimeError)
+    try:
+        hub.get_session()
+    except (ImportError, ValueError) as error:  # such as a SOCKS proxy, with no library for it
+        raise _unavailable(f"the network's settings cannot be used: {_quoted(error)}") from error
     # A download retries for minutes, so find out first whether anybody is there. The model is
     # public, and a search for a token would make Colab ask for access to its secrets.
     name = _NEEDED[0]
@@ -96,8 +101,12 @@ def _in_words(error: BaseException, file: str) -> str:
         return f"{server} does not offer its `{file}`"
     if status is not None:
         return f"{server} could not send `{file}` just now (status {status})"
+    return f"its download from {server} failed with {_quoted(error)}"
+
+
+def _quoted(error: BaseException) -> str:
     detail = textwrap.shorten(f"{type(error).__name__}: {error}", 160, placeholder=" ...")
-    return f"its download from {server} failed with `{detail.replace('`', '')}`"
+    return f"`{detail.replace('`', '')}`"
 
 
 def _unavailable(cause: str) -> NoModelError:

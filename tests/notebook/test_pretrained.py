@@ -144,6 +144,12 @@ def test_offline_mode_is_reported(shell, hub, monkeypatch):
     assert hub.requests == []
 
 
+def test_a_proxy_that_cannot_be_used_is_reported(shell, hub, monkeypatch):
+    monkeypatch.setenv("all_proxy", f"odd://127.0.0.1:{hub.server_port}")
+    pytest.importorskip("huggingface_hub").close_session()  # the next one reads the variable
+    assert "the network's settings cannot be used" in _excuse()
+
+
 def test_a_bug_is_not_taken_for_a_failed_download(hub, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda: None)
     with pytest.raises(TypeError, match="unexpected keyword"):
