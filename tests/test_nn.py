@@ -8,7 +8,7 @@ import kernelbook
 from kernelbook import nn, reference
 from kernelbook.runtime import DEVICE
 from kernelbook.testing import check
-from tests.helpers import labels, randn
+from tests.helpers import ROOT, labels, randn
 
 
 def _as_function(module):
@@ -215,16 +215,96 @@ def test_a_quantized_layer_loads_version_1_of_its_state_and_a_quantized_weight()
     assert kernelbook.dequantize(other[0].weight).tolist() == [[2, -2]]
 
 
-def test_an_adapter_refuses_a_base_whose_own_code_it_would_skip():
+def _layers_of_every_kind(device):
+    def quantized(format):
+        return nn.QuantizedLinear.from_linear(torch.nn.Linear(64, 2, device=device), format)
+
+    layers = {format: quantized(format) for format in kernelbook.formats.FORMATS}
+    return torch.nn.ModuleDict(layers | {"adapted": nn.LoRALinear(quantized("nf4"), 2, 4)})
+
+
+@pytest.mark.parametrize("made", ["in place", "on meta", "on meta, then emptied"])
+def test_stored_states_of_version_1_load_whole(made):
+    files = pytest.importorskip("safetensors.torch")
+    state = files.load_file(ROOT / "tests/quantized-linear-state-1.safetensors")
+    expected = state.pop("outputs")
+    layers = _layers_of_every_kind(DEVICE if made == "in place" else "meta")
+    if made == "on meta, then emptied":
+        layers.to_empty(device=DEVICE)
+    layers.load_state_dict(state, assign=made == "on meta")
+    layers.to(DEVICE)
+    x = torch.linspace(-1, 1, 64, device=DEVICE)[None]
+    outputs = torch.cat([layer(x) for layer in layers.values()])
+    torch.testing.assert_close(outputs.cpu(), expected, atol=1e-4, rtol=1e-4)
+    assert layers.state_dict().keys() == state.keys()
+    assert layers.half()["nf4"].weight.dtype == torch.float16
+
+
+def test_a_quantized_layer_is_not_quantized_again_or_given_plain_weights():
+    layer = _quantized_layer()
+    with pytest.raises(TypeError, match="got QuantizedLinear"):
+        nn.QuantizedLinear.from_linear(layer, "int8")
+    with pytest.raises(RuntimeError, match=r'Unexpected key.*"weight"'):
+        layer.load_state_dict(layer.state_dict() | {"weight": torch.zeros(128, 64)})
+
+
+def _adapted_layer(format):
+    base = torch.nn.Linear(64, 16, device=DEVICE)
+    layer = nn.LoRALinear(nn.QuantizedLinear.from_linear(base, format) if format else base, 4, 8)
+    torch.nn.init.normal_(layer.lora_B.weight)
+    return layer
+
+
+@pytest.mark.parametrize("part", ["base_layer", "lora_A", "lora_B"])
+@pytest.mark.parametrize("everywhere", [False, True])
+@pytest.mark.parametrize(
+    "kind", ["forward_pre_hook", "forward_hook", "full_backward_pre_hook", "full_backward_hook"]
+)
+def test_an_adapter_runs_every_hook_on_its_parts(part, everywhere, kind):
+    layer, x, seen = _adapted_layer("nf4"), randn(3, 64), []
+
+    def results():
+        out = layer(x)
+        return out, torch.autograd.grad(out.sum(), (x, layer.lora_A.weight, layer.lora_B.weight))
+
+    fused, watched = results(), getattr(layer, part)
+    if everywhere:
+        register = getattr(torch.nn.modules.module, f"register_module_{kind}")
+    else:
+        register = getattr(watched, f"register_{kind}")
+    with register(lambda module, *_: seen.append(module)):
+        torch.testing.assert_close(results(), fused, atol=1e-4, rtol=1e-4)
+    assert seen.count(watched) == 1
+
+
+@pytest.mark.parametrize("format", [None, "int8"])
+@pytest.mark.parametrize("part", ["base_layer", "lora_A", "lora_B"])
+def test_an_adapter_runs_a_forward_that_was_set_on_a_part(format, part):
+    layer, x = _adapted_layer(format), randn(3, 64)
+    base, whole, changed = layer.base_layer(x), layer(x), getattr(layer, part)
+    changed.forward = lambda x: 2 * type(changed).forward(changed, x)
+    expected = whole + (base if part == "base_layer" else whole - base)
+    torch.testing.assert_close(layer(x), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_an_adapter_calls_a_base_that_came_with_code_of_its_own():
     class Doubled(torch.nn.Linear):
         def forward(self, x):
             return 2 * super().forward(x)
 
-    hooked = torch.nn.Linear(4, 4)
-    hooked.register_forward_pre_hook(print)
-    for base in (Doubled(4, 4), hooked):
-        with pytest.raises(ValueError, match="no hooks and no forward of its own"):
-            nn.LoRALinear(base, 2, 2)
+    hooked, x = torch.nn.Linear(64, 16, device=DEVICE), randn(3, 64, dtype=torch.bfloat16)
+    rounding = nn.QuantizedLinear.from_linear(hooked, "int8", quantize_input=True)
+    hooked.register_forward_hook(lambda module, inputs, out: -out)
+    for base in (Doubled(64, 16, device=DEVICE), hooked, rounding):
+        assert torch.equal(nn.LoRALinear(base.bfloat16(), 2, 2)(x), base(x))
+
+
+def test_an_adapter_is_fused_again_once_the_hook_is_gone(monkeypatch):
+    layer, x = _adapted_layer(None), randn(3, 64)
+    with layer.base_layer.register_forward_hook(lambda *_: None):
+        expected = layer(x)
+    monkeypatch.delattr(torch.nn.functional, "linear")
+    torch.testing.assert_close(layer(x), expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("format", [None, "nf4"])
