@@ -8,6 +8,15 @@ hf.unpatch(model)
 
 from kernelbook.hf._inputs import model_inputs
 from kernelbook.hf._patch import Report, patch, unpatch
+from kernelbook.hf._quantization import quantization_config, quantize
 from kernelbook.hf.generation import Generator
 
-__all__ = ["Generator", "Report", "model_inputs", "patch", "unpatch"]
+__all__ = [
+    "Generator",
+    "Report",
+    "model_inputs",
+    "patch",
+    "quantization_config",
+    "quantize",
+    "unpatch",
+]
