@@ -136,6 +136,11 @@ def test_a_checkpoint_loads_bare_and_under_another_head(tmp_path):
     assert type(classifier.score) is torch.nn.Linear
 
 
+def test_a_checkpoint_loads_with_its_models_config_object(tmp_path):
+    model = _quantized()
+    _assert_same_state(_reloaded(model, tmp_path, config=model.config), model)
+
+
 def test_a_model_whose_blocks_initialise_their_own_layers_loads(tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
     model = transformers.CLIPVisionModel(
@@ -447,6 +452,11 @@ def test_a_merge_that_fails_leaves_the_layer_quantized(peft):
 def test_lora_that_needs_a_plain_weight_is_refused(peft, option):
     with pytest.raises(ValueError, match="over a QuantizedLinear"):
         _with_lora(peft, _quantized(), **option)
+
+
+def test_a_model_that_was_saved_from_inside_pefts_wrapper_is_refused(peft, tmp_path):
+    with pytest.raises(ValueError, match="inside a wrapper"):
+        _reloaded(_with_lora(peft, _quantized()).get_base_model(), tmp_path)
 
 
 def test_another_kind_of_adapter_is_not_merged_into_the_codes(peft):

@@ -112,7 +112,7 @@ def replace(parent: Module, name: str, new: Module) -> None:
         if attribute.startswith(("_forward_", "_backward_", "_is_full_backward_hook")):
             setattr(new, attribute, value)
     if hasattr(old, "_hf_hook"):
-        from accelerate.hooks import add_hook_to_module
+        from accelerate.hooks import add_hook_to_module  # type: ignore[import-untyped]
 
         add_hook_to_module(new, old._hf_hook)
     parent.set_submodule(name, new.train(old.training))

@@ -24,8 +24,6 @@ class QuantizedLoraLinear(Linear):
     Rounding the sum again would erase whatever the adapter changed by less than half a step.
     """
 
-    _quantized_base: QuantizedLinear | None = None  # while merged
-
     def update_layer(self, *args: Any, config: Any, **kwargs: Any) -> None:
         if config.use_dora:
             raise ValueError("use_dora must be False over a QuantizedLinear, got True")
@@ -41,7 +39,7 @@ class QuantizedLoraLinear(Linear):
         if isinstance(base, QuantizedLinear):
             layers.replace(self, "base_layer", layers.dequantized(base, base.weight.dtype))
             # Not as a submodule, which would be saved, and found by whatever looks for layers.
-            vars(self)["_quantized_base"] = base
+            self.__dict__["_quantized_base"] = base
         try:
             super().merge(*args, **kwargs)
         finally:
@@ -53,7 +51,7 @@ class QuantizedLoraLinear(Linear):
         self._restore_base()
 
     def _restore_base(self) -> None:
-        if (base := vars(self).pop("_quantized_base", None)) is not None:
+        if (base := self.__dict__.pop("_quantized_base", None)) is not None:
             plain = self.base_layer.weight  # the model may have been moved since the merge
             layers.replace(self, "base_layer", base.to(plain.device, plain.dtype))
 

@@ -28,7 +28,7 @@ class QuantizationConfig(QuantizationConfigMixin):
 
     def __init__(
         self,
-        format: str | None = None,
+        format: str = "nf4",
         *,
         skip: Sequence[str] = (),
         quantize_input: bool = False,
@@ -40,7 +40,7 @@ class QuantizationConfig(QuantizationConfigMixin):
         if layers is not None:
             self.layers = layers
             return
-        check_choice("format", format, FORMATS)  # type: ignore[arg-type]
+        check_choice("format", format, FORMATS)
         check_flag("quantize_input", quantize_input)
         if quantize_input and format == "nf4":
             raise ValueError("quantize_input needs an 8-bit format, got 'nf4'")
@@ -56,6 +56,10 @@ class QuantizationConfig(QuantizationConfigMixin):
                 "If a newer kernelbook saved this model, upgrade."
             )
         return super().from_dict(config_dict, *args, **kwargs)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """`from_pretrained(..., config=model.config)` takes this object for a dict."""
+        return vars(self).get(key, default)
 
 
 @register_quantizer(METHOD)
