@@ -72,6 +72,8 @@ def test_ordinary_use_keeps_the_graph():
     stock, patched = twins(every_kernel=True)
     ids, modules = torch.tensor([PROMPT], device=DEVICE), list(patched.modules())
     patched(ids, output_hidden_states=True)
+    patched.gradient_checkpointing_enable()
+    patched.train()
     generator = hf.Generator(patched, max_length=64)
     generator.generate([PROMPT], 2)
     graph, state = generator._graph, snapshot(modules)

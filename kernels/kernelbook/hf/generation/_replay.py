@@ -23,8 +23,12 @@ from kernelbook.runtime.hooks import has_hooks
 _LIBRARIES = (
     "torch.", "transformers.", "kernels.", "peft.", "bitsandbytes.", "liger_kernel.", "kernelbook.",
 )  # fmt: skip
-# transformers leaves these on a model that was once asked for its hidden states.
-_IDLE_HOOKS = ("transformers.utils.output_capturing", "kernelbook.")
+# These do nothing while generating. They are left on a model that was once asked for its hidden
+# states, or set up for gradient checkpointing.
+_IDLE_HOOKS = {
+    "transformers.utils.output_capturing", "transformers.modeling_utils",
+    "peft.peft_model", "peft.utils.other",
+}  # fmt: skip
 # What every module has is dealt with apart. The other two are for `generate`, and not the forward.
 _IGNORED = {*vars(Module()), "generation_config", "prepare_inputs_for_generation"}
 _PLAIN = {bool, int, float, str, type(None), torch.dtype, torch.device, MethodType}
@@ -74,9 +78,7 @@ def can_replay(modules: Sequence[Module]) -> bool:
         *(layer.forward for layer in layers if "forward" in vars(layer)),
         vars(model).get("_original_forward", model.forward),
     ]
-    return all(map(_is_from_a_library, forwards)) and all(
-        name.startswith(_IDLE_HOOKS) for name in hook_origins(modules)
-    )
+    return all(map(_is_from_a_library, forwards)) and set(hook_origins(modules)) <= _IDLE_HOOKS
 
 
 def snapshot(modules: Sequence[Module]) -> list[Any]:
