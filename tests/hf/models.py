@@ -3,15 +3,22 @@
 import collections
 import contextlib
 import copy
+import tempfile
 from unittest import mock
 
 import pytest
 import torch
 
 from kernelbook import hf
+from kernelbook.hf.logits import LazyLogits
 from kernelbook.runtime import DEVICE
 
 transformers = pytest.importorskip("transformers")
+
+transformers.utils.logging.disable_progress_bar()
+
+FROM_A_CHECKPOINT = True
+either_origin = pytest.mark.usefixtures("_either_origin")
 
 VOCAB = 50
 FAMILIES = {
@@ -37,6 +44,12 @@ def tiny(family="Llama", layers=1, task="ForCausalLM", **options):
     for name, parameter in model.named_parameters():
         if parameter.ndim == 1:  # or a forgotten weight or bias would make no difference
             parameter.data.normal_(0.0 if name.endswith("bias") else 1.0, 0.2)
+    if FROM_A_CHECKPOINT:  # as users' models are, which is not quite the same thing
+        with tempfile.TemporaryDirectory() as folder:
+            model.save_pretrained(folder)
+            model = type(model).from_pretrained(folder).train()
+            for parameter in model.parameters():
+                parameter.data = parameter.data.clone()  # off the file, which is about to go
     return model.to(DEVICE)
 
 
@@ -45,6 +58,10 @@ def twins(*args, **options):
     patched = copy.deepcopy(stock)
     hf.patch(patched)
     return stock, patched
+
+
+def is_unread(logits):
+    return isinstance(logits, LazyLogits) and logits.computed is None
 
 
 def only(*kernels):

@@ -16,6 +16,7 @@ from tests.hf.models import (
     assert_same_step,
     config,
     counting_launches,
+    either_origin,
     labelled,
     only,
     step,
@@ -38,6 +39,7 @@ def _attributes(model):
     return {name: set(vars(module)) for name, module in model.named_modules()}
 
 
+@either_origin
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_each_switch_launches_its_own_kernels_and_no_others(kernel):
     stock, inputs = tiny(), labelled(tokens())
@@ -58,6 +60,7 @@ def test_the_report_names_what_was_replaced():
     assert "swiglu     left as it was" in str(report)
 
 
+@either_origin
 @pytest.mark.parametrize("family", FAMILIES)
 def test_parameters_are_shared_and_unpatch_restores_everything(family):
     model, ids = tiny(family), tokens()
@@ -99,6 +102,7 @@ def _pickled(model):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
+@either_origin
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, _pickled])
 def test_a_copy_is_patched_and_has_its_own_weights(duplicate):
     (stock, patched), ids = twins(), tokens()
@@ -121,6 +125,7 @@ def test_a_saved_model_loads_as_a_stock_one(tmp_path):
     assert torch.equal(loaded.to(ids.device)(ids).logits, stock(ids).logits)
 
 
+@either_origin
 def test_a_device_maps_hooks_keep_running():
     accelerate = pytest.importorskip("accelerate")
     stock, ids = tiny(), tokens()
@@ -191,3 +196,143 @@ def test_other_models_and_arguments_are_refused():
         hf.patch(tiny(), rope="no")
     with pytest.raises(RuntimeError, match=r"nn\.DataParallel"):
         twins()[1]._replicate_for_data_parallel()
+
+
+@either_origin
+def test_our_kernels_run_whichever_way_the_mode_is_switched():
+    model, ids = tiny().eval(), tokens(1, 4)
+    had_hub_kernels = model.use_kernels
+    report = hf.patch(model)
+    for switch in (model.train, model.eval, model.train):
+        with torch.no_grad(), counting_launches() as counts:
+            switch()(ids, labels=ids)
+        assert counts == {"rms_norm": 3, "rope": 1, "swiglu": 1, "attention": 1, "cross_entropy": 1}
+    assert report.last_call().ran == report.replaced
+    hf.unpatch(model)
+    assert model.use_kernels == had_hub_kernels
+
+
+def test_a_kernel_from_the_hub_gives_way_to_ours():
+    model = tiny()
+    if not model.use_kernels:
+        pytest.skip("this transformers does not load the Hub's kernels by default")
+    norm = model.model.norm  # as the package `kernels` leaves it on a GPU
+    vars(norm).update(forward=MethodType(lambda self, x: x, norm), _kernel_repo="a repository")
+    report = hf.patch(model)
+    model.eval()(tokens(1, 4))
+    assert "model.norm" in report.last_call().ran["norms"]
+
+
+def test_a_forward_of_your_own_on_the_activation_is_kept():
+    stock = tiny()
+    stock.model.layers[0].mlp.act_fn.forward = torch.tanh
+    hf.patch(patched := copy.deepcopy(stock))
+    assert_same_step(stock, patched, **labelled(tokens(1, 4)))
+
+
+def _hook_the_activation(model):
+    model.model.layers[0].mlp.act_fn.register_forward_hook(lambda _, x, y: y + 1)
+
+
+def _change_the_activation(model):
+    model.model.layers[0].mlp.act_fn = torch.nn.ReLU()
+
+
+def _hook_the_head(model):
+    model.lm_head.register_forward_hook(lambda _, x, logits: logits / 2)
+
+
+def _hook_the_heads_gradient(model):
+    model.lm_head.register_full_backward_pre_hook(lambda _, grads: (2 * grads[0],))
+
+
+def _replace_the_head(model):
+    head = torch.nn.Linear(32, 50, bias=False, device=model.device)
+    head.weight, model.lm_head = model.lm_head.weight, head
+
+
+def _replace_a_norms_forward(model):
+    norm = model.model.norm
+    norm.forward = MethodType(lambda self, x: x * self.weight, norm)
+
+
+def _train_the_rope_tables(model):
+    scale = model.model.norm.weight
+    model.model.rotary_emb.register_forward_hook(lambda _, x, y: (y[0] * scale[:16], y[1]))
+
+
+@pytest.mark.parametrize(
+    ("change", "kernel", "reason"),
+    [
+        (_hook_the_activation, "swiglu", "act_fn has a hook"),
+        (_change_the_activation, "swiglu", "act_fn is ReLU"),
+        (_hook_the_head, "loss", "hook that expects the logits"),
+        (_hook_the_heads_gradient, "loss", "hook that expects the logits"),
+        (_replace_the_head, "loss", "patch the model again"),
+        (_replace_a_norms_forward, "norms", "patch the model again"),
+        (_train_the_rope_tables, "rope", "being trained"),
+        (torch.nn.Module.double, "norms", "float64"),
+        (torch.nn.Module.double, "attention", "float64"),
+    ],
+)
+def test_a_later_change_is_honoured_and_the_report_says_why(change, kernel, reason):
+    stock = tiny()
+    patched = copy.deepcopy(stock)
+    report = hf.patch(patched)
+    for model in (stock, patched):
+        change(model)
+    assert_same_step(stock, patched, **labelled(tokens(1, 5)))
+    (found,) = set(report.last_call().skipped[kernel].values())
+    assert reason in found
+    assert found in str(report.last_call())
+
+
+def test_dropout_that_is_added_later_is_applied():
+    stock, patched = twins()
+    for model in (stock, patched):
+        model.model.layers[0].self_attn.attention_dropout = 0.5
+    ids, results = tokens(), []
+    for model in (patched, stock):
+        torch.manual_seed(3)
+        results.append(step(model, **labelled(ids)))
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("name", ["apply_rotary_pos_emb", "LlamaRMSNorm.forward"])
+def test_a_later_change_to_transformers_itself_is_honoured(name, monkeypatch):
+    models = twins()
+    new = (lambda q, k, *_: (q, k)) if "rotary" in name else (lambda self, x: x * self.weight)
+    monkeypatch.setattr(f"transformers.models.llama.modeling_llama.{name}", new)
+    assert_same_step(*models, **labelled(tokens(1, 5)))
+
+
+def test_a_hook_on_every_module_sees_the_same_calls():
+    models, ids, seen = twins(), tokens(1, 4), []
+
+    def note(module, inputs, output):
+        if type(module).__name__ != "Func":  # how transformers wraps RoPE for the Hub
+            seen[-1].append(type(module))
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        for model in models:
+            seen.append([])
+            model(**labelled(ids))
+    assert seen[1] == seen[0]
+
+
+def test_the_last_call_is_the_only_one_reported():
+    model, ids = tiny(), tokens(1, 4)
+    report = hf.patch(model, rope=False)
+    assert not any(report.last_call().ran.values())
+    model(ids, labels=ids)
+    assert report.last_call().ran == report.replaced
+    model(ids, torch.ones(1, 1, 4, 4, dtype=torch.bool, device=ids.device))
+    last = report.last_call()
+    assert last.skipped["attention"] == {"model.layers.0.self_attn": "its mask is a matrix"}
+    assert last.skipped["loss"] == {"the model": "it was not called"}
+    assert "rope       left as it was" in str(last)
+
+
+@pytest.mark.gpu
+def test_a_model_that_is_left_on_the_cpu_takes_the_stock_path():
+    assert_same_step(*(model.cpu() for model in twins()), **labelled(tokens().cpu()))

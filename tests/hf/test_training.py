@@ -18,6 +18,8 @@ from tests.hf.models import (
     assert_same,
     assert_same_step,
     counting_launches,
+    either_origin,
+    is_unread,
     labelled,
     mask_of,
     only,
@@ -99,40 +101,21 @@ def test_a_broken_backward_pass_is_caught(kernel, module, launcher, monkeypatch)
         assert_same(actual, expected)
 
 
-def test_logits_exist_only_where_they_may_be_wanted():
-    stock, ids = tiny(), tokens()
-    patched = copy.deepcopy(stock)
-    hf.patch(patched, **only("loss"))
-    options = {"labels": ids, "output_hidden_states": True, "use_cache": False}
-    expected, output = stock(ids, **options), patched(ids, **options)
-    assert output.logits is None
-    assert torch.equal(output.hidden_states[-1], expected.hidden_states[-1])
-    assert_same(output[0], expected.loss)
-    loss, logits, hidden_states = patched(ids, **options, return_dict=False)
-    assert (loss, logits, len(hidden_states)) == (output.loss, None, 2)
-
-    with pytest.raises(ValueError, match="target must have shape"):
-        patched(ids, labels=ids[:1])
-    assert torch.equal(patched(ids).logits, expected.logits)
-    output = patched.eval()(ids, **options)
-    assert torch.equal(output.logits, expected.logits)
-    assert_same(output.loss, expected.loss)
-
-
+@either_origin
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing_runs_the_kernels_again(reentrant):
     stock, patched = twins()
     patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
     mask, ids = mask_of("111111100", "111111111"), tokens()
     with counting_launches() as counts:
-        labels = ids.masked_fill(mask == 0, -100)
-        assert_same_step(stock, patched, input_ids=ids, labels=labels, attention_mask=mask)
-    assert (counts["attention"], counts["rope"]) == (2, 3)
+        assert_same_step(stock, patched, **labelled(ids), attention_mask=mask)
+    assert (counts["attention"], counts["rope"]) == (4, 3)
 
 
+@either_origin
 @pytest.mark.parametrize("order", ["before", "after"])
 @pytest.mark.parametrize("head", [False, True], ids=["frozen head", "adapted head"])
-def test_peft_lora(order, head, recwarn):
+def test_peft_lora(order, head):
     peft = pytest.importorskip("peft")
     targets = ["q_proj", "gate_proj", "down_proj"] + ["lm_head"] * head
     models, base = [], tiny()
@@ -150,7 +133,7 @@ def test_peft_lora(order, head, recwarn):
     with counting_launches() as counts:
         assert_same_step(*models, **labelled(tokens()))
     assert counts["swiglu_backward"] == counts["grad_kv"] == counts["cross_entropy"] == 1
-    assert any("logits will be stored" in str(w.message) for w in recwarn) == head
+    assert is_unread(models[1](**labelled(tokens())).logits) != head
 
 
 def _trainer(model, folder, **options):
@@ -184,13 +167,13 @@ def test_unpatch_works_inside_accelerates_autocast_wrapper():
     model, ids = tiny(), tokens()
     hf.patch(model, **only("loss"))
     model.forward = accelerate.utils.convert_outputs_to_fp32(model.forward)
-    assert model(ids, labels=ids).logits is None
+    assert is_unread(model(ids, labels=ids).logits)
     hf.unpatch(model)
     with counting_launches() as counts:
-        assert model(ids, labels=ids).logits is not None
+        assert not is_unread(model(ids, labels=ids).logits)
     assert not counts
     hf.patch(model, **only("loss"))
-    assert model(ids, labels=ids).logits is None
+    assert is_unread(model(ids, labels=ids).logits)
 
 
 def test_a_copy_has_its_own_weights_after_training_in_bf16(tmp_path):
@@ -211,7 +194,7 @@ def test_a_copy_has_its_own_weights_after_training_in_bf16(tmp_path):
         twin.lm_head.weight.data.zero_()
         output = twin(prompt, labels=prompt)
         assert output.loss.item() == pytest.approx(math.log(VOCAB))
-        assert (output.logits is None) == (change is not hf.unpatch)
+        assert is_unread(output.logits) == (change is not hf.unpatch)
 
 
 def test_label_smoothing_sees_the_same_labels_as_the_loss():
@@ -219,24 +202,6 @@ def test_label_smoothing_sees_the_same_labels_as_the_loss():
     output = tiny()(**inputs)
     smoother = transformers.trainer_pt_utils.LabelSmoother(epsilon=0.0)
     assert_same(smoother(output, inputs["labels"], shift_labels=True), output.loss)
-
-
-def test_a_hook_on_the_last_layer_gets_the_logits():
-    models = twins()
-    for model in models:
-        model.lm_head.register_forward_hook(lambda layer, inputs, logits: logits / 2)
-    with pytest.warns(UserWarning, match="has a hook that expects the logits"):
-        assert_same_step(*models, **labelled(tokens(1, 4)))
-
-
-def test_a_new_last_layer_is_told_how_to_get_the_fused_loss_back():
-    model, ids = tiny(), tokens(1, 4)
-    hf.patch(model, **only("loss"))
-    model.lm_head = torch.nn.Linear(32, VOCAB, bias=False, device=DEVICE)
-    with pytest.warns(UserWarning, match="patch it again"):
-        model(**labelled(ids))
-    hf.patch(model, **only("loss"))
-    assert model(**labelled(ids)).logits is None
 
 
 @pytest.mark.parametrize(

@@ -1,117 +1,182 @@
 """Puts the book's kernels into one model, and takes them out again."""
 
 import copy
-from collections.abc import Mapping
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch
 from torch.nn import Module
 
-from kernelbook.hf import _attention, _layers, _loss
-from kernelbook.hf._replacement import Replacement, replacement_of
-from kernelbook.hf._support import check_family, find_model, norms_of, obstacle
-from kernelbook.runtime._checks import check_flag
+from kernelbook.hf import _decoder, attention, layers, loss
+from kernelbook.hf._own_ops import op_for
+from kernelbook.hf._report import Report
+from kernelbook.hf._support import family_of, find_model, norms_of, obstacle
+from kernelbook.hf.replacement import NOT_CALLED, Replacement, Site
 
-
-@dataclass(frozen=True)
-class Report:
-    """What `patch` did. `replaced` has the names of the modules that each kernel went into."""
-
-    model: str
-    replaced: Mapping[str, tuple[str, ...]]
-
-    def __repr__(self) -> str:
-        lines = [f"Patched a {self.model}:"]
-        for kernel, names in self.replaced.items():
-            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            lines.append(f"  {kernel:<10} {names[0] + more if names else 'left as it was'}")
-        return "\n".join(lines)
-
-
-@dataclass
-class _Undo:
-    attention: str | None  # the implementation that the model had
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        _attention.register()  # a pickled model may arrive in a new process
+Switch = bool | Callable[..., Any]
+_ATTRIBUTE = "_kernelbook_patch"
 
 
 def patch(
     model: Module,
     *,
-    norms: bool = True,
-    rope: bool = True,
-    swiglu: bool = True,
-    attention: bool = True,
-    loss: bool = True,
+    norms: Switch = True,
+    rope: Switch = True,
+    swiglu: Switch = True,
+    attention: Switch = True,
+    loss: Switch = True,
 ) -> Report:
     """Makes this Llama, Mistral, Qwen2 or Qwen3 run the book's kernels, and no other model.
 
-    Its parameters and its state dict stay as they are. In training mode, a call with `labels` then
-    returns no logits. If anything is not supported, it raises an error and changes nothing. A
-    second call takes the place of the first.
+    A switch also takes a function of your own, with the signature of `rms_norm`, `rope`, `swiglu`,
+    `attention` or `linear_cross_entropy`. The model's parameters, state dict and results stay as
+    they are, except that packed documents never see each other. If a kernel could never run in it,
+    this raises an error and changes nothing. A second call takes the place of the first.
     """
     wanted = {"norms": norms, "rope": rope, "swiglu": swiglu, "attention": attention, "loss": loss}
-    for kernel, flag in wanted.items():
-        check_flag(kernel, flag)
+    ops = {kernel: op_for(kernel, choice) for kernel, choice in wanted.items()}
     model = find_model(model)
-    check_family(model)
-    for kernel in filter(wanted.get, wanted):
+    family_of(model)
+    for kernel in filter(ops.get, ops):
         if why := obstacle(model, kernel):
             raise ValueError(
                 f"Cannot patch the {kernel} of this model, because {why}. "
                 f"Nothing was changed. Pass {kernel}=False to patch the rest."
             )
-
     unpatch(model)
-    vars(model).update(
-        _kernelbook_undo=_Undo(model.config._attn_implementation),
-        _replicate_for_data_parallel=_refuse_data_parallel,
-    )
-    names = {module: name or "the model" for name, module in model.named_modules()}
-    replaced = {
-        kernel: tuple(names[module] for module in _apply(model, kernel)) if flag else ()
-        for kernel, flag in wanted.items()
-    }
-    return Report(type(model).__name__, replaced)
+    applied = vars(model)[_ATTRIBUTE] = _Patch(model, ops)
+    replaced = {kernel: tuple(sites) for kernel, sites in applied.sites.items()}
+    return Report(type(model).__name__, replaced, applied.outcomes)
 
 
-def _apply(model: Any, kernel: str) -> list[Any]:
-    """Patches in one kernel, and returns the modules that it serves."""
-    layers = model.base_model.layers
-    attentions = [layer.self_attn for layer in layers]
-    match kernel:
-        case "norms":
-            return _replace(norms_of(model), _layers.norm_forward)
-        case "rope":
-            for attention in attentions:  # now, since torch.compile could not make it
-                _layers.forward_with_our_rope(attention)
-            return _replace(attentions, _layers.rope_forward)
-        case "swiglu":
-            return _replace([layer.mlp for layer in layers], _layers.mlp_forward)
-        case "attention":
-            _attention.register()
-            _with_own_config(model)._attn_implementation = _attention.NAME
-            _replace([model.base_model], _attention.decoder_forward)
-            return attentions
-    heads = [model.lm_head] if _loss.can_fuse(model.lm_head) else []
-    return _replace(heads, _loss.head_forward) + _replace([model], _loss.model_forward)
+def unpatch(model: Module) -> None:
+    """Undoes `patch`. A model that is not patched is left alone."""
+    if applied := vars(find_model(model)).pop(_ATTRIBUTE, None):
+        applied.undo()
 
 
-def _replace(modules: list[Any], function: Any) -> list[Any]:
-    for module in modules:
-        Replacement(module, function)
-    return modules
+class _Patch:
+    """All that was done to one model."""
+
+    def __init__(self, model: Any, ops: dict[str, Any]) -> None:
+        self.model, self.family = model, family_of(model)
+        self.stock_attention = model.config._attn_implementation
+        self.added: list[tuple[Module, str, Any]] = []  # attributes, other than forwards
+        self.was_compiled = self.is_undone = False
+        # transformers puts the Hub's kernels back at each train() and eval(), over any others.
+        self.had_hub_kernels = model.use_kernels and any(map(ops.get, ("norms", "rope", "swiglu")))
+        if self.had_hub_kernels:
+            _use_hub_kernels(model, False)
+
+        self._add(model, "_replicate_for_data_parallel", _refuse_data_parallel)
+        self.decoder = Replacement(model.base_model, _decoder.decoder_forward, self, self.family)
+        names = {module: name or "the model" for name, module in model.named_modules()}
+        self.sites = {
+            kernel: {names[module]: site for module, site in self._apply(kernel, op)} if op else {}
+            for kernel, op in ops.items()
+        }
+
+    def _apply(self, kernel: str, op: Any) -> list[tuple[Module, Site]]:
+        model, blocks = self.model, self.model.base_model.layers
+        attentions = [block.self_attn for block in blocks]
+
+        def replace(modules: list[Any], function: Any) -> list[tuple[Module, Site]]:
+            return [(m, Replacement(m, function, op, self.family)) for m in modules]
+
+        match kernel:
+            case "norms":
+                return replace(norms_of(model), layers.norm_forward)
+            case "rope":
+                return replace(attentions, layers.attention_layer_forward)
+            case "swiglu":
+                return replace([block.mlp for block in blocks], layers.mlp_forward)
+            case "attention":
+                self._choose_our_attention()
+                sites = [attention.AttentionSite(op, self.stock_attention) for _ in attentions]
+                for module, site in zip(attentions, sites, strict=True):
+                    self._add(module, "_kernelbook_attention", site)
+                return list(zip(attentions, sites, strict=True))
+        whole = Site(op)
+        self._add(model, "_loss_function", functools.partial(loss.causal_lm_loss, whole))
+        heads = [] if loss.more_than_a_product(model.lm_head) else [model.lm_head]
+        return [*replace(heads, loss.head_forward), (model, whole)]
+
+    def _choose_our_attention(self) -> None:
+        # The choice lives in the config, which other models may share.
+        model, shared = self.model, self.model.config
+        own = copy.deepcopy(shared)
+        for module in model.modules():
+            if vars(module).get("config") is shared:
+                module.config = own
+        attention.register()
+        model.set_attn_implementation(attention.NAME)
+        stock = "sdpa" if self.stock_attention == attention.NAME else self.stock_attention
+        batching = functools.partial(_decoder.init_continuous_batching, model, stock)
+        self._add(model, "init_continuous_batching", batching)
+
+    def _add(self, module: Module, name: str, value: Any) -> None:
+        vars(module)[name] = value
+        self.added.append((module, name, value))
+
+    def undo(self) -> None:
+        self.is_undone = True
+        for site in [self.decoder, *self._all_sites()]:
+            if isinstance(site, Replacement):
+                site.remove()
+        for module, name, value in self.added:
+            if vars(module).get(name) is value:  # or its owner has set another since
+                del vars(module)[name]
+        if self.model.config._attn_implementation == attention.NAME:
+            self.model.config._attn_implementation = self.stock_attention
+        if self.had_hub_kernels:
+            _use_hub_kernels(self.model, True)
+
+    def _all_sites(self) -> list[Site]:
+        return [site for sites in self.sites.values() for site in sites.values()]
+
+    def __call__(self) -> None:
+        """Forgets the last call, as another begins."""
+        self.was_compiled = torch.compiler.is_compiling()
+        if not self.was_compiled:
+            for site in self._all_sites():
+                site.why_not = NOT_CALLED
+
+    def outcomes(self) -> dict[str, dict[str, str | None]]:
+        found = {
+            kernel: {name: self._outcome(site) for name, site in sites.items()}
+            for kernel, sites in self.sites.items()
+        }
+        if found["loss"] and (why := loss.more_than_a_product(self.model.lm_head)):
+            found["loss"]["lm_head"] = why
+        return found
+
+    def _outcome(self, site: Site) -> str | None:
+        if self.is_undone:
+            return "this patch has been undone"
+        if self.was_compiled:
+            return "unknown, as a compiled graph keeps no notes"
+        if site.why_not != NOT_CALLED or not isinstance(site, Replacement):
+            return site.why_not
+        if site.is_in_place() and site.module in self.model.modules():
+            return NOT_CALLED
+        return "it or its forward has been replaced: patch the model again"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        attention.register()  # a pickled model may arrive in a new process
 
 
-def _with_own_config(model: Any) -> Any:
-    """The choice of attention lives in the config, which other models may share."""
-    shared, own = model.config, copy.deepcopy(model.config)
-    for module in model.modules():
-        if vars(module).get("config") is shared:
-            module.config = own
-    return own
+def _use_hub_kernels(model: Any, wanted: bool) -> None:
+    if model.device.type == "meta":  # its weights are offloaded, and the switch would raise
+        model._use_kernels = wanted
+        return
+    # The switch also drops a forward that did not come from the Hub.
+    others = [m for m in model.modules() if "forward" in vars(m) and "_kernel_repo" not in vars(m)]
+    forwards = [module.forward for module in others]
+    model.use_kernels = wanted
+    for module, forward in zip(others, forwards, strict=True):
+        module.forward = forward
 
 
 def _refuse_data_parallel() -> NoReturn:
@@ -119,15 +184,3 @@ def _refuse_data_parallel() -> NoReturn:
         "A patched model cannot run under nn.DataParallel, whose copies would all call the first "
         "GPU's layers. Start it with torchrun, for DDP, or set CUDA_VISIBLE_DEVICES to one GPU."
     )
-
-
-def unpatch(model: Module) -> None:
-    """Undoes `patch`. A model that is not patched is left alone."""
-    inner = find_model(model)
-    if (undo := vars(inner).pop("_kernelbook_undo", None)) is None:
-        return
-    del inner._replicate_for_data_parallel
-    if inner.config._attn_implementation == _attention.NAME:
-        inner.config._attn_implementation = undo.attention
-    for replacement in filter(None, map(replacement_of, inner.modules())):
-        replacement.remove()

@@ -1,15 +1,15 @@
 """Which models can be patched. Nothing here changes one."""
 
-import inspect
 from typing import Any
 
 from torch.nn import Module
 
-from kernelbook.hf._layers import STOCK_ROPE
-from kernelbook.hf._replacement import current_forward
+from kernelbook.hf.attention import NAME
+from kernelbook.hf.families import FAMILIES, Family
+from kernelbook.hf.loss import causal_lm_loss
+from kernelbook.hf.replacement import current_forward
 from kernelbook.ops.attention._table import LARGEST_HEAD
 
-_FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 _OLDEST = (5, 17)
 
 
@@ -38,32 +38,36 @@ def find_model(model: Module) -> Any:
 
 
 def has_our_attention(model: Any) -> bool:
-    return model.config._attn_implementation == "kernelbook"
+    return model.config._attn_implementation == NAME
 
 
-def check_family(model: Any) -> None:
+def family_of(model: Any) -> Family:
     family = model.config.model_type
-    if family not in _FAMILIES or not _is_stock(type(model.base_model).forward, family, "Model"):
-        *others, last = _FAMILIES.values()
+    if family not in FAMILIES or not _is_stock(type(model.base_model).forward, family, "Model"):
+        *others, last = (known.prefix for known in FAMILIES.values())
         raise ValueError(
             f"model must be transformers' own {', '.join(others)} or {last}, got "
             f"{type(model).__module__}.{type(model).__name__}"
         )
     if (getattr(model, "_tp_size", None) or 1) > 1:
         raise ValueError("model must not be tensor-parallel, got one that is. DDP and FSDP2 work.")
+    return FAMILIES[family]
 
 
 def _is_stock(forward: Any, family: str, part: str) -> bool:
     return (getattr(forward, "__module__", None), getattr(forward, "__qualname__", None)) == (
         f"transformers.models.{family}.modeling_{family}",
-        f"{_FAMILIES[family]}{part}.forward",
+        f"{FAMILIES[family].prefix}{part}.forward",
     )
 
 
 def _foreign(model: Any, modules: list[Module], part: str) -> str | None:
     """A module whose work someone else has changed: ours would silently undo that."""
     for name, module in model.named_modules():
-        forward = current_forward(module)
+        # A kernel from the Hub comes off when ours go on.
+        forward = (
+            type(module).forward if "_kernel_repo" in vars(module) else current_forward(module)
+        )
         if module in modules and not _is_stock(forward, model.config.model_type, part):
             return f"{name} does not have its stock forward, but {forward!r}"
     return None
@@ -81,10 +85,7 @@ def obstacle(model: Any, kernel: str) -> str | None:
         case "norms":
             return _foreign(model, norms_of(model), "RMSNorm")
         case "rope":
-            if foreign := _foreign(model, attentions, "Attention"):
-                return foreign
-            if not all(_calls_rope(type(attention).forward) for attention in attentions):
-                return f"this version of transformers does not call {STOCK_ROPE} where expected"
+            return _foreign(model, attentions, "Attention")
         case "swiglu":
             if config.hidden_act not in ("silu", "swish"):
                 return f"its activation is {config.hidden_act!r}, not 'silu'"
@@ -99,17 +100,11 @@ def obstacle(model: Any, kernel: str) -> str | None:
         case "loss":
             if not _is_stock(type(model).forward, config.model_type, "ForCausalLM"):
                 return f"{type(model).__name__} is not a stock causal language model"
-            if hasattr(model, "_loss_function") or model.loss_type not in (None, "ForCausalLM"):
+            own = vars(model).get("_loss_function") or model._modules.get("_loss_function")
+            is_foreign = own is not None and getattr(own, "func", None) is not causal_lm_loss
+            if is_foreign or model.loss_type not in (None, "ForCausalLM"):
                 return "it has a loss_function of its own"
     return None
-
-
-def _calls_rope(forward: Any) -> bool:
-    while inner := getattr(forward, "__wrapped__", None):
-        if not any(held is inner for held in inspect.getclosurevars(forward).nonlocals.values()):
-            return False
-        forward = inner
-    return STOCK_ROPE in forward.__code__.co_names
 
 
 def _attention_obstacle(config: Any, attentions: list[Any]) -> str | None:

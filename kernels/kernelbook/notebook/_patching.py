@@ -4,7 +4,8 @@ import itertools
 
 from torch import Tensor
 
-from kernelbook.hf._padding import find_padding
+from kernelbook.hf.documents import Batch
+from kernelbook.hf.layout import lay_out
 from kernelbook.notebook._style import BLUE, GREEN, GREY, ORANGE, PINK, show_figure
 from kernelbook.notebook._svg import WIDTH, arrow, arrow_right, box, key, label, line
 
@@ -91,11 +92,10 @@ def draw_padding(mask: Tensor) -> None:
     if mask.ndim != 2 or not 0 < mask.numel() <= 24:
         raise ValueError(f"mask must be [rows, length], with 1 to 24 entries, got {mask.shape}")
     (n_rows, length), real = mask.shape, mask.bool().cpu()
-    padding = find_padding(
-        batch_size=n_rows, q_length=length, kv_length=length,
-        attention_mask=real, device=real.device,
-    )  # fmt: skip
-    if padding is None or padding.q_order is not None:
+    sizes = {"batch_size": n_rows, "q_length": length, "kv_length": length}
+    request = {**sizes, "q_offset": 0, "kv_offset": 0, "device": real.device}
+    calls = lay_out(request, Batch(real, None, None, (n_rows, length))).calls
+    if not calls:
         raise ValueError("mask must have some padding, and only at the ends of its rows")
     left, cell = 70, (WIDTH - 72) / mask.numel()
     parts = [
@@ -108,15 +108,21 @@ def draw_padding(mask: Tensor) -> None:
                 box(left + i * cell + 1, y, cell - 2, 28, BLUE if is_real else None),
                 label(left + (i + 0.5) * cell, y + 14, i),
             ]
-    spans = (itertools.pairwise(offsets.tolist()) for offsets in padding[:2] if offsets is not None)
-    for (q_start, q_stop), (k_start, k_stop) in zip(*spans, strict=True):
-        if q_stop > q_start and k_stop > k_start:
-            parts.append(box(left + q_start * cell, 58, (q_stop - q_start) * cell, 48, GREEN, 0.25))
-            parts.append(label(left + (q_start + q_stop) / 2 * cell, 82, "attend", 16))
+    for call in calls:
+        spans = (itertools.pairwise(x.tolist()) for x in (call.q_offsets, call.k_offsets))
+        for queries, keys in zip(*spans, strict=True):
+            if queries[0] < queries[1] and keys[0] < keys[1]:
+                (q0, q1), (k0, k1) = ([left + i * cell for i in span] for span in (queries, keys))
+                if call.causal:
+                    parts.append(box(q0, 58, q1 - q0, 48, GREEN, 0.25))
+                    parts.append(label((q0 + q1) / 2, 76, "first call", 16))
+                else:
+                    middle, end = (q0 + q1) / 2, (k0 + k1) / 2
+                    parts += [line(f"M{middle:g} 54V92H{end:g}"), arrow(end, 92, 110, GREY)]
     parts += [line(f"M{left + row * length * cell:g} 2V146") for row in range(1, n_rows)]
     legend, height = key(154, [("a token", BLUE, 0.4), ("padding", None, 0)])
     caption = (
-        "A padded batch, with its rows laid end to end. Each run of padding is a sequence of "
-        "queries with no keys, and then a sequence of keys with no queries."
+        "A padded batch, with its rows laid end to end. In the first call, each row's tokens "
+        "attend to each other. In the second (the arrow), the padding after them reads them all."
     )
     show_figure("".join(parts) + legend, WIDTH, height, caption, caption)

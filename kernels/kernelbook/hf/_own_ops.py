@@ -1,0 +1,82 @@
+"""Fits a reader's function into the place of one of the book's ops."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelbook.ops.attention.dense import attention
+from kernelbook.ops.linear_cross_entropy import linear_cross_entropy
+from kernelbook.ops.rms_norm import rms_norm
+from kernelbook.ops.rope import rope
+from kernelbook.ops.swiglu import swiglu
+from kernelbook.packing import IGNORE_INDEX
+from kernelbook.runtime._compat import is_kernel
+
+_OPS: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {  # with their positional arguments
+    "norms": (rms_norm, ("x", "weight", "eps")),
+    "rope": (rope, ("q", "k", "cos", "sin")),
+    "swiglu": (swiglu, ("gate", "up")),
+    "attention": (attention, ("q", "k", "v")),
+    "loss": (linear_cross_entropy, ("hidden", "weight", "target")),
+}
+# A function need not take a keyword while it has this value.
+_USUAL = {"window": None, "ignore_index": IGNORE_INDEX, "reduction": "mean"}
+
+
+def op_for(switch: str, choice: bool | Callable[..., Any]) -> Callable[..., Any] | None:
+    ours, arguments = _OPS[switch]
+    if isinstance(choice, bool) or choice is ours:
+        return ours if choice else None
+    if not callable(choice):
+        raise TypeError(f"{switch} must be True or False, or a function, got {choice!r}")
+    if is_kernel(choice):
+        raise TypeError(f"{switch} is a kernel: pass the function that launches it")
+    try:
+        signature = inspect.signature(choice)
+        signature.bind_partial(*arguments)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{switch} must be a function of ({', '.join(arguments)}), as "
+            f"kernelbook.{ours.__name__} is, got {choice!r}: {error}"
+        ) from None
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    return _OwnOp(switch, choice, None if takes_any else tuple(signature.parameters))
+
+
+class _OwnOp:
+    def __init__(
+        self, switch: str, function: Callable[..., Any], keywords: tuple[str, ...] | None
+    ) -> None:
+        self.switch, self.function, self.keywords = switch, function, keywords
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        for name in [n for n in options if self.keywords is not None and n not in self.keywords]:
+            value = options.pop(name)
+            if not _can_do_without(name, value, args[0]):
+                raise TypeError(
+                    f"Your function for {self.switch} must take the keyword {name}, as this call "
+                    f"needs {name}={value!r}."
+                )
+        result = self.function(*args, **options)
+        first = result[0] if isinstance(result, tuple | list) else result
+        if not isinstance(first, Tensor):
+            raise TypeError(
+                f"Your function for {self.switch} must return a tensor, got {type(first).__name__}."
+            )
+        if torch.is_grad_enabled() and args[0].requires_grad and not first.requires_grad:
+            raise RuntimeError(
+                f"Your function for {self.switch} has no backward pass, so nothing before it would "
+                "learn. Wrap it in a torch.autograd.Function, or run under torch.no_grad()."
+            )
+        return result
+
+
+def _can_do_without(name: str, value: Any, first: Tensor) -> bool:
+    if name == "cast_before_weight":  # it only moves a rounding
+        return True
+    if name == "scale":
+        return value is None or value == first.shape[-1] ** -0.5
+    return name in _USUAL and value == _USUAL[name]

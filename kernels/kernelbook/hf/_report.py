@@ -1,0 +1,52 @@
+"""What `patch` did, and what has come of it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class LastCall:
+    """For each switch, the modules where its kernel `ran`, and why any other was `skipped`."""
+
+    ran: Mapping[str, tuple[str, ...]]
+    skipped: Mapping[str, Mapping[str, str]]
+
+    def __repr__(self) -> str:
+        lines = ["In the last call:"]
+        for kernel, ran in self.ran.items():
+            by_reason = defaultdict(list)
+            for name, reason in self.skipped[kernel].items():
+                by_reason[reason].append(name)
+            notes = [f"ran in {_in_short(ran)}"] if ran else []
+            notes += [f"not in {_in_short(names)}: {why}" for why, names in by_reason.items()]
+            for i, note in enumerate(notes or ["left as it was"]):
+                lines.append(f"  {'' if i else kernel:<10} {note}")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `patch` did. `replaced` has the names of the modules that each kernel went into."""
+
+    model: str
+    replaced: Mapping[str, tuple[str, ...]]
+    _outcomes: Callable[[], dict[str, dict[str, str | None]]] = field(default=dict, compare=False)
+
+    def last_call(self) -> LastCall:
+        """Which kernels really ran when the model was last called, and why any did not."""
+        outcomes = self._outcomes().items()
+        return LastCall(
+            {kernel: tuple(n for n, why in found.items() if not why) for kernel, found in outcomes},
+            {kernel: {n: why for n, why in found.items() if why} for kernel, found in outcomes},
+        )
+
+    def __repr__(self) -> str:
+        lines = [f"Patched a {self.model}:"]
+        for kernel, names in self.replaced.items():
+            lines.append(f"  {kernel:<10} {_in_short(names) if names else 'left as it was'}")
+        return "\n".join(lines)
+
+
+def _in_short(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")

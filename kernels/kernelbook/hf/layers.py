@@ -1,0 +1,120 @@
+"""The norms, the MLP and RoPE of a patched model.
+
+In each forward, `this` is the `Replacement`. Its `op` is the book's kernel or the reader's, and its
+`stock` is the forward that was there before.
+"""
+
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+
+from kernelbook.hf.replacement import Replacement, is_transformers_own, unreadable
+from kernelbook.ops.swiglu import swiglu
+from kernelbook.ops.swiglu_linear import swiglu_linear
+from kernelbook.runtime.hooks import is_observed
+
+
+def norm_forward(this: Replacement, hidden_states: Tensor) -> Tensor:
+    norm, family = this.module, this.family
+    if not this.runs(_changed(norm) or unreadable(hidden_states, norm.weight)):
+        return this.stock(hidden_states)
+    eps = getattr(norm, family.eps)
+    return this.op(hidden_states, norm.weight, eps, cast_before_weight=family.cast_before_weight)
+
+
+def mlp_forward(this: Replacement, x: Tensor) -> Tensor:
+    mlp = this.module
+    if not this.runs(_changed(mlp) or more_than_silu(mlp.act_fn) or unreadable(x)):
+        return this.stock(x)
+    gate, up = mlp.gate_proj(x), mlp.up_proj(x)
+    if this.op is swiglu and _is_only_a_weight(mlp.down_proj):
+        return swiglu_linear(gate, up, mlp.down_proj.weight)
+    return mlp.down_proj(this.op(gate, up))
+
+
+def more_than_silu(activation: nn.Module) -> str | None:
+    if type(activation).__name__ not in ("SiLU", "SiLUActivation"):
+        return f"its act_fn is {type(activation).__name__}, not SiLU"
+    if is_observed(activation):
+        return "its act_fn has a hook, or a forward of its own"
+    return None
+
+
+def _is_only_a_weight(layer: nn.Module) -> bool:
+    """Whether nothing is lost by not calling it. An adapter or a hook may come at any time."""
+    is_plain = type(layer) is nn.Linear and type(layer.weight) is nn.Parameter
+    return is_plain and layer.bias is None and not is_observed(layer)
+
+
+def attention_layer_forward(this: Replacement, *args: Any, **kwargs: Any) -> Any:
+    """The stock layer calls RoPE as a global of its file, where every model would see a change."""
+    if not this.runs(_rope_obstacle(this.module, args, kwargs)):
+        return this.stock(*args, **kwargs)
+    return _attention_layer(this, **kwargs)
+
+
+def _attention_layer(
+    this: Replacement,
+    hidden_states: Tensor,
+    position_embeddings: tuple[Tensor, Tensor],
+    attention_mask: Any = None,
+    cache: Any = None,
+    past_key_values: Any = None,  # the cache's name in transformers 5.17
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    layer, family = this.module, this.family
+    heads = (*hidden_states.shape[:-1], -1, layer.head_dim)
+    q, k, v = (project(hidden_states).view(heads) for project in _projections(layer))
+    if family.head_norms:
+        q, k = layer.q_norm(q), layer.k_norm(k)
+    q, k = this.op(q.transpose(1, 2), k.transpose(1, 2), *position_embeddings)
+    v = v.transpose(1, 2)
+
+    cache = past_key_values if cache is None else cache
+    if cache is not None:
+        k, v = cache.update(k, v, layer.layer_idx)
+    if family.window:
+        owner = layer.config if family.window == "config" else layer
+        kwargs["sliding_window"] = owner.sliding_window
+    dropout = layer.attention_dropout if layer.training else 0.0
+    out, weights = _chosen_attention(layer)(
+        layer, q, k, v, attention_mask, dropout=dropout, scaling=layer.scaling, **kwargs
+    )
+    return layer.o_proj(out.reshape(*heads[:-2], -1).contiguous()), weights
+
+
+def _projections(layer: Any) -> tuple[Any, Any, Any]:
+    return layer.q_proj, layer.k_proj, layer.v_proj
+
+
+def modeling_file(module: nn.Module) -> Any:
+    return sys.modules[type(module).forward.__module__]
+
+
+def _chosen_attention(layer: Any) -> Any:
+    file = modeling_file(layer)
+    name = layer.config._attn_implementation
+    return file.ALL_ATTENTION_FUNCTIONS.get_interface(name, file.eager_attention_forward)
+
+
+def _rope_obstacle(layer: Any, args: tuple, kwargs: dict[str, Any]) -> str | None:
+    if changed := _changed(layer):
+        return changed
+    if not is_transformers_own(modeling_file(layer).apply_rotary_pos_emb):
+        return "another library has replaced apply_rotary_pos_emb"
+    if args or kwargs.get("position_embeddings") is None:
+        return "it was not called as transformers calls it"
+    for cache in (kwargs.get("cache"), kwargs.get("past_key_values")):
+        if cache is not None and type(cache).__module__ != "transformers.cache_utils":
+            return f"its cache is a {type(cache).__name__}"
+    cos, sin = kwargs["position_embeddings"]
+    if cos.requires_grad or sin.requires_grad:
+        return "its tables are being trained"
+    return unreadable(kwargs["hidden_states"], cos)
+
+
+def _changed(module: nn.Module) -> str | None:
+    if is_transformers_own(type(module).forward):
+        return None
+    return "another library has replaced its class's forward"

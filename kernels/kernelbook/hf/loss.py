@@ -1,0 +1,101 @@
+"""The loss of a patched model.
+
+transformers calls `model.loss_function` with whatever the last layer returned. So in training that
+layer returns logits that are not yet worked out, and the loss takes their two factors instead.
+"""
+
+import contextlib
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from kernelbook.hf.logits import LazyLogits, lazy_logits
+from kernelbook.hf.replacement import Replacement, Site, current_forward, unreadable
+from kernelbook.ops.cross_entropy import cross_entropy
+from kernelbook.ops.linear_cross_entropy import linear_cross_entropy
+from kernelbook.packing import IGNORE_INDEX
+from kernelbook.runtime._autocast import for_matmul
+
+
+def head_forward(this: Replacement, input: Tensor) -> Tensor:
+    head = this.module
+    if not this.runs(_why_logits_are_stored(head, input)):
+        return this.stock(input)
+    weight = for_matmul(head.weight)
+    if weight is head.weight and _may_change(head):
+        weight = weight.clone()  # for a reader of the logits who comes after the optimizer's step
+    return lazy_logits(for_matmul(input), weight)
+
+
+def causal_lm_loss(
+    site: Site, logits: Tensor, labels: Tensor, vocab_size: int,
+    num_items_in_batch: Tensor | int | None = None, ignore_index: int = IGNORE_INDEX,
+    shift_labels: Tensor | None = None, **kwargs: Any,
+) -> Tensor:  # fmt: skip
+    """With gradient accumulation, `num_items_in_batch` counts all the batches' labels together."""
+    if shift_labels is None:
+        shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    target = shift_labels.flatten().to(logits.device)
+    reduction = "mean" if num_items_in_batch is None else "sum"
+    options: dict[str, Any] = {"ignore_index": ignore_index, "reduction": reduction}
+
+    if isinstance(logits, LazyLogits) and logits.computed is None:
+        site.runs(None)
+        with _fp32_losses(logits.hidden):
+            loss = site.op(logits.hidden.flatten(0, -2), logits.weight, target, **options)
+    elif why_not := unreadable(logits):
+        site.runs(why_not)
+        loss = F.cross_entropy(logits.reshape(-1, vocab_size).float(), target, **options)
+    else:
+        site.runs(None if site.op is linear_cross_entropy else "the logits were stored")
+        with _fp32_losses(logits):
+            loss = cross_entropy(logits.reshape(-1, vocab_size), target, **options)
+    if isinstance(num_items_in_batch, Tensor):
+        num_items_in_batch = num_items_in_batch.to(loss.device)
+    return loss if num_items_in_batch is None else loss / num_items_in_batch
+
+
+def more_than_a_product(head: Any) -> str | None:
+    if current_forward(head) is not nn.Linear.forward:
+        return f"it is a {type(head).__name__}, with a forward of its own"
+    # FSDP's DTensor is an ordinary parameter again by the time that the layer is called.
+    if type(head.weight).__name__ not in ("Parameter", "DTensor"):
+        return f"its weight is a {type(head.weight).__name__}"
+    return None if head.bias is None else "it has a bias"
+
+
+def _why_logits_are_stored(head: Any, hidden: Tensor) -> str | None:
+    if not head.training or hidden.ndim != 3 or hidden.shape[1] == 1:
+        return "the model is not training, so its logits are likely to be read"
+    if _has_a_hook_on_its_output(head):
+        return "it has a hook that expects the logits"
+    if head.bias is not None or type(head.weight) is not nn.Parameter:
+        return "it is no longer a plain product"
+    return unreadable(hidden, head.weight)
+
+
+def _has_a_hook_on_its_output(layer: Any) -> bool:
+    """FSDP's hooks do not count: they only fetch and drop the weight."""
+    everywhere = nn.modules.module
+    tables = (
+        layer._forward_hooks, layer._backward_hooks, layer._backward_pre_hooks,
+        everywhere._global_forward_hooks, everywhere._global_backward_hooks,
+        everywhere._global_backward_pre_hooks,
+    )  # fmt: skip
+    owners = [getattr(hook, "__module__", "") for table in tables for hook in table.values()]
+    return any(not owner.startswith("torch.distributed.fsdp") for owner in owners)
+
+
+def _may_change(head: Any) -> bool:
+    """An optimizer will change it, or FSDP will free it."""
+    return head.weight.requires_grad or getattr(head, "_is_fsdp_managed_module", False)
+
+
+def _fp32_losses(x: Tensor) -> contextlib.AbstractContextManager:
+    """The stock loss is in fp32. Ours, like torch's, is rounded to `x`'s dtype unless autocast is
+    on, and turning it on for that same dtype changes nothing else."""
+    if x.dtype == torch.float32 or torch.is_autocast_enabled(x.device.type):
+        return contextlib.nullcontext()
+    return torch.autocast(x.device.type, x.dtype)

@@ -1,0 +1,101 @@
+"""Gives one module a new `forward`, and takes it away again."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from kernelbook.hf.families import Family
+from kernelbook.runtime import INTERPRETING
+from kernelbook.runtime._checks import FLOAT_DTYPES
+
+NOT_CALLED = "it was not called"
+
+
+class Site:
+    """A place where a kernel has been put. It remembers whether the kernel ran there."""
+
+    def __init__(self, op: Callable[..., Any]) -> None:
+        self.op = op
+        self.why_not: str | None = NOT_CALLED
+
+    def runs(self, why_not: str | None) -> bool:
+        """Notes the reason, if there is one, why this call must take the stock path."""
+        if not torch.compiler.is_compiling():  # a graph would not repeat it
+            self.why_not = why_not
+        return why_not is None
+
+
+class Replacement(Site):
+    """Stands in for `module.forward`, and calls `function(self, ...)`.
+
+    It is an object, not a closure or a bound method, so that a copied or pickled model gets
+    replacements of its own.
+    """
+
+    def __init__(
+        self, module: Module, function: Callable[..., Any], op: Any, family: Family
+    ) -> None:
+        super().__init__(op)
+        self.module: Any = module
+        self.function: Callable[..., Any] | None = function
+        self.family = family
+        name = forward_name(module)
+        self._displaced = vars(module).get(name)
+        self.__wrapped__ = getattr(module, name)  # where `inspect.signature` looks
+        vars(module)[name] = self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.function is None:
+            return self.stock(*args, **kwargs)
+        return self.function(self, *args, **kwargs)
+
+    def stock(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls what was there before."""
+        if self._displaced is not None:
+            return self._displaced(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    def is_in_place(self) -> bool:
+        return vars(self.module).get(forward_name(self.module)) is self
+
+    def remove(self) -> None:
+        # Someone may have wrapped this since. It cannot be taken out of their wrapper, but it can
+        # pass every call on.
+        self.function, name = None, forward_name(self.module)
+        if self.is_in_place():
+            del vars(self.module)[name]
+            if self._displaced is not None or name != "forward":
+                vars(self.module)[name] = self._displaced or self.__wrapped__
+
+
+def forward_name(module: Module) -> str:
+    """With a device map, `forward` is Accelerate's: it moves tensors, and then calls this one."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def current_forward(module: Module) -> Any:
+    """The function that would do the module's work if it were not patched."""
+    forward = getattr(module, forward_name(module))
+    while isinstance(forward, Replacement):
+        forward = forward._displaced or type(module).forward
+    return getattr(forward, "__func__", forward)
+
+
+def is_transformers_own(function: Any) -> bool:
+    """As against something that another library has put in its class or its file."""
+    return (getattr(function, "__module__", None) or "").startswith("transformers.")
+
+
+def unreadable(*tensors: Tensor) -> str | None:
+    """Why no kernel can take these, though torch's own ops can."""
+    for tensor in tensors:
+        if tensor.dtype not in FLOAT_DTYPES:
+            return f"it was given {tensor.dtype}"
+        if not (tensor.is_cuda or (INTERPRETING and tensor.is_cpu)):
+            return f"it was given a tensor on {tensor.device}"
+    if torch._C._are_functorch_transforms_active():
+        return "it was called under torch.func"
+    return None

@@ -1,0 +1,179 @@
+"""In training, the logits cost nothing until they are read, and then they are the stock ones."""
+
+import copy
+import io
+import threading
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import kernelbook
+from kernelbook import hf
+from kernelbook.runtime import DEVICE, ON_GPU
+from tests.hf.models import assert_same, is_unread, labelled, only, tiny, tokens
+
+
+def _twins(**options):
+    stock = tiny(**options)
+    patched = copy.deepcopy(stock)
+    hf.patch(patched, **only("loss"))
+    return stock, patched
+
+
+def _gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {"loss": loss.detach(), **{name: p.grad for name, p in model.named_parameters()}}
+
+
+class _LargestStorage(TorchDispatchMode):
+    n_bytes = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if type(result) is torch.Tensor:
+            self.n_bytes = max(self.n_bytes, result.untyped_storage().nbytes())
+        return result
+
+
+def test_unread_logits_are_never_made_though_the_output_is_passed_around():
+    accelerate = pytest.importorskip("accelerate")
+    model, ids = _twins(vocab_size=1000)[1], tokens(16, 64)
+    with _LargestStorage() as largest, torch.autocast(DEVICE, torch.bfloat16):
+        output = accelerate.utils.convert_to_fp32(model(**labelled(ids)))
+        output = accelerate.utils.send_to_device(output, DEVICE)
+        output["loss"].backward()
+    logits = output.to_tuple()[1]
+    assert (logits.shape, logits.dtype, logits.requires_grad) == (
+        (16, 64, 1000),
+        torch.float32,
+        True,
+    )
+    assert is_unread(logits)
+    assert 0 < largest.n_bytes < 2 * logits.numel()
+
+
+class _Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.square().mean()
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return grad * 2 * x / x.numel()
+
+
+def _changed_in_place(output):
+    output.logits.div_(2)
+    return output.logits.square().mean()
+
+
+def _first_read_with_no_gradient(output):
+    with torch.no_grad():
+        scale = output.logits.abs().max()
+    return (output.logits / scale).square().mean()
+
+
+LOSSES = {
+    "beside the model's": lambda out: out.loss + out.logits.logsumexp(-1).square().mean(),
+    "in place of the model's": lambda out: out["logits"][:, :-1].float().square().mean(),
+    "from a copy": lambda out: out[1].clone().to(torch.float64).sin().mean(),
+    "in a list": lambda out: torch.cat([out.logits, out.logits]).cos().mean(),
+    "through an autograd.Function": lambda out: out.loss + _Square.apply(out.logits),
+    "through our own op": lambda out: kernelbook.softmax(out.logits).square().sum(),
+    "changed in place": _changed_in_place,
+    "first read with no gradient": _first_read_with_no_gradient,
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+def test_a_loss_on_the_logits_has_the_stock_gradients(loss):
+    inputs = labelled(tokens())
+    stock, patched = (_gradients(m, loss(m(**inputs))) for m in _twins(tie_word_embeddings=True))
+    assert_same(patched, stock)
+
+
+def test_logits_that_are_read_after_the_step_are_from_before_it():
+    inputs, results = labelled(tokens()), []
+    for model in _twins():
+        output = model(**inputs)
+        output.loss.backward()
+        torch.optim.AdamW(model.parameters(), lr=1.0, fused=True).step()
+        results.append(output.logits)
+    assert_same(results[1], results[0])
+
+
+def test_they_leave_torch_as_any_tensor_does():
+    ids = tokens(1, 3)
+    stock, patched = _twins()
+    with torch.no_grad():
+        expected, file = stock(ids).logits, io.BytesIO()
+        assert patched(ids).logits.tolist() == expected.tolist()
+        assert (patched(ids).logits.cpu().numpy() == expected.cpu().numpy()).all()
+        assert repr(patched(ids).logits) == repr(expected)
+        assert torch.equal(copy.deepcopy(patched(ids).logits), expected)
+        torch.save(patched(ids).logits, file)
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue())), expected)
+
+
+@pytest.mark.parametrize("options", [{"return_dict": False}, {"logits_to_keep": 4}], ids=str)
+def test_other_forms_of_call(options):
+    ids = tokens()
+    labels = ids[:, -options.get("logits_to_keep", 0) :]
+    expected, actual = (model(ids, labels=labels, **options) for model in _twins())
+    assert (type(actual), len(actual)) == (type(expected), len(expected))
+    assert_same(actual[0], expected[0])
+    assert_same(actual[1], expected[1])
+
+
+def test_evaluation_gives_ordinary_logits():
+    ids = tokens()
+    expected, actual = (model.eval()(**labelled(ids)) for model in _twins())
+    assert type(actual.logits) is torch.Tensor
+    assert torch.equal(actual.logits, expected.logits)
+    assert_same(actual.loss, expected.loss)
+
+
+def test_a_loss_function_that_is_set_later_gets_the_logits_and_outlasts_the_patch():
+    models, inputs = _twins(), labelled(tokens())
+    for model in models:
+        model.loss_function = lambda logits, **_: logits.square().mean()
+    expected, actual = (_gradients(model, model(**inputs).loss) for model in models)
+    assert_same(actual, expected)
+    hf.unpatch(models[1])
+    assert_same(models[1](**inputs).loss, expected["loss"])
+
+
+def test_a_second_thread_gets_its_own_logits_in_the_middle_of_a_training_call():
+    (stock, patched), ids, other, seen = _twins(), tokens(), tokens(1, 4), []
+
+    def call_from_another_thread(*_):
+        handle.remove()
+        thread = threading.Thread(target=lambda: seen.append(patched(other).logits))
+        thread.start()
+        thread.join()
+
+    handle = patched.model.norm.register_forward_hook(call_from_another_thread)
+    assert_same(patched(**labelled(ids)).loss, stock(**labelled(ids)).loss)
+    assert_same(seen[0], stock(other).logits)
+
+
+@pytest.mark.parametrize("read", ["inside", "outside"])
+def test_under_torch_compile(read):
+    (stock, patched), inputs, loss = (
+        _twins(use_cache=False),
+        labelled(tokens()),
+        LOSSES["beside the model's"],
+    )
+    torch.compiler.reset()
+    options = {"fullgraph": True, "backend": "inductor" if ON_GPU else "aot_eager"}
+    if read == "inside":
+        actual = torch.compile(lambda: loss(patched(**inputs)), **options)()
+    else:
+        output = torch.compile(patched, **options)(**inputs)
+        assert is_unread(output.logits.float())
+        actual = loss(output)
+    assert_same(_gradients(patched, actual), _gradients(stock, loss(stock(**inputs))))

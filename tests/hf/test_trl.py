@@ -1,0 +1,81 @@
+"""TRL's trainers take the same steps with a patched model as with a stock one."""
+
+import pytest
+import torch
+
+from kernelbook import hf
+from kernelbook.runtime import DEVICE, ON_GPU
+from tests.hf.models import VOCAB, assert_same, counting_launches, tiny, transformers
+
+trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+
+TEXTS = ["w5 w6 w7 w8 w9 w10", "w11 w12", "w13 w14 w15 w16", "w17 w18 w19"]
+PROMPTS = ["w20 w21 w22", "w23", "w24 w25", "w26 w27 w28 w29"]
+
+
+def _tokenizer():
+    import tokenizers
+
+    words = ["pad", "end", *(f"w{i}" for i in range(2, VOCAB))]
+    model = tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "pad")
+    inner = tokenizers.Tokenizer(model)
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, pad_token="pad", eos_token="end"
+    )
+
+
+def _sft(model, **options):
+    data = datasets.Dataset.from_dict({"text": TEXTS})
+    arguments = trl.SFTConfig(**options)
+    return trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=_tokenizer())
+
+
+def _packed_sft(model, **options):
+    return _sft(model, packing=True, max_length=10, **options)
+
+
+def _dpo(model, **options):
+    answers = [f" {text}" for text in TEXTS]
+    rows = {"prompt": PROMPTS, "chosen": answers, "rejected": answers[::-1]}
+    data, arguments = datasets.Dataset.from_dict(rows), trl.DPOConfig(**options)
+    return trl.DPOTrainer(model, args=arguments, train_dataset=data, processing_class=_tokenizer())
+
+
+def _reward(completion_ids, **_):
+    return [float(sum(ids)) for ids in completion_ids]
+
+
+def _grpo(model, **options):
+    data = datasets.Dataset.from_dict({"prompt": PROMPTS})
+    arguments = trl.GRPOConfig(num_generations=2, max_completion_length=3, beta=0.1, **options)
+    return trl.GRPOTrainer(model, _reward, arguments, data, processing_class=_tokenizer())
+
+
+@pytest.mark.parametrize("when", ["before the trainer is built", "after"])
+@pytest.mark.parametrize("make", [_sft, _packed_sft, _dpo, _grpo])
+def test_two_steps_equal_the_stock_models(make, when, tmp_path):
+    start = tiny(eos_token_id=1)
+    start.save_pretrained(tmp_path / "model")  # DPO and GRPO load their reference from here
+    options = {
+        "output_dir": str(tmp_path / "run"), "max_steps": 2, "per_device_train_batch_size": 2,
+        "learning_rate": 0.3, "optim": "sgd", "bf16": False, "logging_steps": 1,
+        "save_strategy": "no", "report_to": [], "disable_tqdm": True, "use_cpu": not ON_GPU,
+        "dataloader_pin_memory": False,
+    }  # fmt: skip
+    results = []
+    for patched in (False, True):
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model").to(DEVICE)
+        if patched and when != "after":
+            hf.patch(model)
+        trainer = make(model, **options)
+        if patched and when == "after":
+            hf.patch(trainer.model)
+        with counting_launches() as counts:
+            trainer.train()
+        losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+        results.append({"losses": 1 + torch.tensor(losses), **model.state_dict()})
+    assert {"rms_norm_backward", "rope", "swiglu_again", "grad_kv"} <= set(counts)
+    assert len(losses) == 2
+    assert not torch.equal(model.model.norm.weight, start.model.norm.weight)
+    assert_same(results[1], results[0])
