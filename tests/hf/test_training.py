@@ -205,29 +205,29 @@ def test_label_smoothing_sees_the_same_labels_as_the_loss():
 
 
 @pytest.mark.parametrize(
-    "batch",
-    [
-        "padded",
-        pytest.param("packed", marks=pytest.mark.gpu),
-        pytest.param("dense", marks=pytest.mark.gpu),
-    ],
+    "batch", ["dense", "padded", "packed", "packed by position", "checkpointed"]
 )
 def test_compiles_to_one_graph_that_launches_our_kernels(batch):
     (stock, patched), inputs = twins(use_cache=False), labelled(tokens())
     if batch == "padded":
-        inputs["attention_mask"] = mask = mask_of("111111100", "111111111")
-        inputs["labels"] = inputs["labels"].masked_fill(mask == 0, -100)
-    elif batch == "packed":
+        inputs["attention_mask"] = mask_of("110111100", "011111111")
+    elif batch != "dense":
         inputs = hf.model_inputs(packing.pack([[1, 2, 3, 4], [5, 6, 7]]).to(DEVICE))
+    if batch == "packed by position":
+        del inputs["cu_seq_lens_q"], inputs["cu_seq_lens_k"]
+    if batch == "checkpointed":
+        patched.gradient_checkpointing_enable({"use_reentrant": False})
+        patched.disable_input_require_grads()  # transformers' hook for that breaks any graph
     torch.compiler.reset()
     patched.compile(fullgraph=True, backend="inductor" if ON_GPU else "aot_eager")
     assert_same_step(stock, patched, **inputs)
     with counting_launches() as counts:
         step(patched, **inputs)
-    assert {"rms_norm", "rope", "swiglu_again", "grad_kv", "cross_entropy"} <= set(counts)
+    assert {"rms_norm", "rope", "swiglu_again", "cross_entropy"} <= set(counts)
+    assert ("grad_kv" in counts) == (batch != "padded")
 
 
 def test_ddp_and_fsdp2_in_two_processes(tmp_path):
     variables = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     result = run_python("-m", "tests.hf.two_processes", tmp_path / "meeting", **variables)
-    assert (result.stdout.count("_ddp"), result.stdout.count("_fsdp")) == (2, 4)
+    assert (result.stdout.count("_ddp"), result.stdout.count("_fsdp")) == (4, 4)

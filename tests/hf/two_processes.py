@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from kernelbook import hf
-from tests.hf.models import assert_same, counting_launches, labelled, tiny, tokens
+from tests.hf.models import assert_same, counting_launches, is_unread, labelled, tiny, tokens
 
 EVERY_KERNEL = {"rms_norm_backward", "rope", "swiglu_again", "grad_kv", "scale"}
 
@@ -18,6 +18,11 @@ EVERY_KERNEL = {"rms_norm_backward", "rope", "swiglu_again", "grad_kv", "scale"}
 def _ddp(model):
     hf.patch(model)
     return DistributedDataParallel(model)
+
+
+def _ddp_as_trainer_makes_it(model):
+    hf.patch(model)
+    return DistributedDataParallel(model, find_unused_parameters=True)
 
 
 def _shard(model, modules):
@@ -39,8 +44,10 @@ def _fsdp_before_patching(model):
 
 def _two_steps(model, ids):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
-    for _ in range(2):
-        model(**labelled(ids)).loss.backward()
+    for reads_logits in (False, True):
+        output = model(**labelled(ids))
+        assert reads_logits or type(output.logits) is torch.Tensor or is_unread(output.logits)
+        (output.logits.square().mean() if reads_logits else output.loss).backward()
         optimizer.step()
         optimizer.zero_grad()
     whole = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
@@ -62,7 +69,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.manual_seed(0)
     cases = [(_ddp, tiny("Qwen2")), (_fsdp_after_patching, tiny("Qwen2"))]
-    cases.append((_fsdp_before_patching, tiny()))
+    cases += [(_fsdp_before_patching, tiny()), (_ddp_as_trainer_makes_it, tiny())]
     # Forking saves each process from importing everything again.
     arguments = (sys.argv[1], cases, tokens())
     torch.multiprocessing.start_processes(_run, arguments, nprocs=2, start_method="fork")

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import tempfile
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -46,8 +47,14 @@ class SharedLlama:
             head_dim=HEAD_SIZE, tie_word_embeddings=True, bos_token_id=None, eos_token_id=None,
             rope_parameters={"rope_type": "default", "rope_theta": 500000.0},
         )  # fmt: skip
-        with torch.device(DEVICE):
-            self.stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        # By way of a checkpoint, since a loaded model is not set up just as a new one is.
+        auto = transformers.AutoModelForCausalLM
+        with tempfile.TemporaryDirectory() as folder:
+            with torch.device(DEVICE):
+                new = auto.from_config(config, dtype=torch.bfloat16)
+            new.save_pretrained(folder)
+            del new
+            self.stock = auto.from_pretrained(folder).to(DEVICE).train()
         self._variants: dict[object, Any] = {}
 
     def variant(self, key: object, change: Callable[[Any], Any]) -> Any:
