@@ -147,7 +147,9 @@ class LoRALinear(torch.nn.Module):
         torch.nn.init.zeros_(self.lora_B.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        base, a, b = self.base_layer, self.lora_A, self.lora_B
+        # Going round Module's slow attribute lookup pays for the three tests.
+        parts: dict[str, Any] = self._modules
+        base, a, b = parts["base_layer"], parts["lora_A"], parts["lora_B"]
         if _is_only_a_product(base) and _is_only_a_product(a) and _is_only_a_product(b):
             return _with_bias(
                 lora_linear(x, base.weight, a.weight, b.weight, self.scale), base.bias
