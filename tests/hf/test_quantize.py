@@ -1,5 +1,7 @@
 import copy
+import importlib
 import json
+import sys
 
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch
 import kernelbook
 from kernelbook import hf, nn
 from kernelbook.formats import FORMATS
+from kernelbook.hf._quantization.late_import import import_after
 from kernelbook.runtime import DEVICE
 from tests.helpers import ROOT, run_python
 
@@ -244,6 +247,16 @@ model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["up_proj"]))
 print(type(model.base_model.model.model.layers[0].mlp.up_proj).__name__)
 """
     assert run_python("-c", code, STORED).stdout.split() == ["QuantizedLoraLinear"]
+
+
+def test_a_library_that_we_cannot_extend_still_imports(tmp_path, monkeypatch):
+    (tmp_path / "ancient.py").write_text("answer = 42")
+    (tmp_path / "extends_ancient.py").write_text("from ancient import something_new")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    import_after("ancient", "extends_ancient")
+    with pytest.warns(UserWarning, match="this version of ancient: .*something_new"):
+        assert importlib.import_module("ancient").answer == 42
 
 
 @pytest.mark.parametrize(
