@@ -129,6 +129,20 @@ def test_the_users_own_code_runs_once_at_every_step(add):
     assert next(counters[1]) == 5
 
 
+def test_so_does_a_function_that_was_given_to_the_patch():
+    (stock, patched), calls = twins(), []
+
+    def swiglu(gate, up):
+        calls.append(gate.shape[1])
+        return torch.nn.functional.silu(gate) * up
+
+    hf.patch(patched, swiglu=swiglu)
+    assert not can_replay(list(patched.modules()))
+    new = hf.Generator(patched, max_length=8).generate([PROMPT], 4)
+    assert new == own_tokens(stock, [PROMPT], 4)
+    assert calls == [3, 1, 1, 1]
+
+
 def test_a_hook_on_every_module_runs_at_every_step():
     patched, called = twins()[1], []
     generator = hf.Generator(patched, max_length=64)

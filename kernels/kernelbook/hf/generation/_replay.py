@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from kernelbook.hf._own_ops import _OwnOp
 from kernelbook.runtime.hooks import has_hooks
 
 # Their layers depend on nothing but their inputs and their own attributes.
@@ -44,12 +45,14 @@ def _origin(function: Any) -> str:
 
 
 def _is_from_a_library(forward: Any) -> bool:
-    """Both the function and whatever it decorates."""
+    """The function, whatever it decorates, and the op that the patch gave it."""
+    op = getattr(forward, "op", None)
+    if isinstance(op, _OwnOp) and op.switch != "loss":  # which a step never calls
+        return False
     if not _origin(forward).startswith(_LIBRARIES):
         return False
     inner = getattr(forward, "__wrapped__", None)
-    is_from_the_hub = hasattr(getattr(inner, "__self__", None), "_kernel_repo")
-    return inner is None or is_from_the_hub or _is_from_a_library(inner)
+    return inner is None or _is_from_a_library(inner)
 
 
 def hook_origins(modules: Sequence[Module]) -> Iterator[str]:
@@ -71,7 +74,7 @@ def without_wrappers(model: Any) -> Callable[..., Any]:
 
 
 def can_replay(modules: Sequence[Module]) -> bool:
-    """False if a step would run a hook, or a forward of the user's own. The model comes first."""
+    """False if a step would run a hook, or code of the user's own. The model comes first."""
     model, *layers = modules
     forwards = [
         *{type(module).forward for module in modules},
@@ -124,6 +127,5 @@ def _describe_tensor(x: Tensor) -> tuple:
 
 
 def _holds_settings(value: Any) -> bool:
-    """The configs of transformers and PEFT are dataclasses. The patch's own records only count."""
-    is_ours = type(value).__module__.startswith("kernelbook.hf.")
-    return dataclasses.is_dataclass(value) and hasattr(value, "__dict__") and not is_ours
+    """The configs of transformers and PEFT are dataclasses."""
+    return dataclasses.is_dataclass(value) and hasattr(value, "__dict__")
