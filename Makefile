@@ -47,9 +47,9 @@ test-transformers: .venv/oldest-transformers
 test-site: book
 	$(BIN)/pytest tests/site
 
-# A rented GPU's container often has no user but root.
+# A rented GPU's container often has no user but root. The PATH is for a cell's `!kernelbook`.
 lab: $(INSTALLED)
-	$(BIN)/jupyter lab book --allow-root
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter lab book --allow-root
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -92,6 +92,19 @@ def test_every_make_target_exists():
         assert result.returncode == 0, result.stderr
 
 
+def test_a_notebook_under_make_lab_finds_the_kernelbook_command(tmp_path):
+    programs = tmp_path / "my book" / ".venv" / "bin"
+    programs.mkdir(parents=True)
+    for name, script in {"jupyter": "cd / && kernelbook doctor", "kernelbook": "echo $1"}.items():
+        (programs / name).write_text(f"#!/bin/sh\n{script}\n")
+        (programs / name).chmod(0o755)
+    command = ["make", "-s", "-f", ROOT / "Makefile", "--assume-old", ".venv/.installed", "lab"]
+    result = subprocess.run(
+        command, cwd=programs.parents[1], env={"PATH": os.defpath}, capture_output=True, text=True
+    )
+    assert result.stdout == "doctor\n", result.stderr
+
+
 @pytest.mark.parametrize("name", JOBS)
 def test_only_the_deployment_may_write(name):
     job = JOBS[name]
