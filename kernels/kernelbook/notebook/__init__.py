@@ -13,6 +13,7 @@ from kernelbook.notebook._formats import format_explorer
 from kernelbook.notebook._interactive import config_panel, roofline_explorer
 from kernelbook.notebook._l2 import l2_explorer
 from kernelbook.notebook._loops import draw_attention_loop, draw_matmul_tile
+from kernelbook.notebook._markdown import literal
 from kernelbook.notebook._masks import mask_explorer
 from kernelbook.notebook._online_softmax import online_softmax_stepper
 from kernelbook.notebook._pages import page_explorer
@@ -69,6 +70,7 @@ __all__ = [
     "duration",
     "format_explorer",
     "l2_explorer",
+    "literal",
     "mask_explorer",
     "online_softmax_stepper",
     "page_explorer",

@@ -10,7 +10,7 @@ from typing import Any
 
 from IPython.display import HTML, display
 
-from kernelbook.notebook._style import CAPTION_STYLE
+from kernelbook.notebook._style import CAPTION_STYLE, FIGURE_CLASSES
 from kernelbook.runtime import ON_GPU
 
 ASSETS = Path(__file__).parent / "assets"
@@ -33,7 +33,8 @@ def show_asset(name: str, data: dict[str, Any], caption: str) -> None:
     arguments = json.dumps(data).replace("<", "\\u003c")  # or a label could end the script
     display(
         HTML(
-            f'<style>{style}</style><figure id="{root}" class="kb-figure kb-interactive kb-{name}">'
+            f"<style>{style}</style>"
+            f'<figure id="{root}" class="{FIGURE_CLASSES} kb-interactive kb-{name}">'
             f'{markup}<figcaption style="{CAPTION_STYLE}">{html.escape(caption)}'
             "</figcaption></figure>"
             f'<script>(() => {{\n{shared}\n{script}\nmount(document.getElementById("{root}"), '

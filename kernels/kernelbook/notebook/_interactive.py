@@ -13,6 +13,7 @@ from kernelbook.bench.cases.probes import ADD_BLOCKS, ADD_WARPS, MOST_PER_THREAD
 from kernelbook.notebook._assets import can_measure_live, show_asset
 from kernelbook.notebook._sliders import measuring_sliders
 from kernelbook.notebook._text import duration, provenance, rate
+from kernelbook.testing import new_memory_filled
 
 
 def _show_record(name: str, record: bench.Record) -> None:
@@ -48,7 +49,9 @@ def _live_panel(add: Callable[..., Tensor], n: int, device: str) -> Any:
         if block > MOST_PER_THREAD * 32 * warps:
             return "too many elements for each thread's registers"
         try:
-            if not torch.equal(add(x, y, block, warps), x + y):
+            with new_memory_filled():
+                total = add(x, y, block, warps)
+            if not torch.equal(total, x + y):
                 return "wrong result, so not timed"
             ms = bench.time_ms(lambda: add(x, y, block, warps))
         except Exception as error:  # a widget would swallow it

@@ -1,10 +1,13 @@
 """Plots of benchmark results."""
 
+import contextlib
 import io
 import math
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -29,6 +32,8 @@ _STYLE = {
         _INK,
     ),
     "font.size": 11,
+    "text.parse_math": False,  # a label is text, whatever dollars it has
+    "text.usetex": False,
     "svg.fonttype": "none",
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -184,14 +189,41 @@ def _caption(record: Record, points: Sequence[Point], names: Sequence[str]) -> s
     return " ".join([setting, provenance(record), *sorted(problems)])
 
 
+@contextlib.contextmanager
+def _any_script() -> Iterator[None]:
+    """The browser draws the text, so it does not matter which letters matplotlib's font has."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s)Glyph .* missing|Matplotlib currently does not")
+        yield
+
+
+def _legend(figure: Figure, entries: Sequence[tuple[Any, str]], ncols: int) -> None:
+    """Under the plot, in as many of these columns as fit."""
+    # Matplotlib leaves out a name that starts with an underscore, so the names go in afterwards.
+    handles = [handle for handle, _ in entries]
+    legend = figure.legend(handles, ["-"] * len(entries), loc="outside lower center", ncols=ncols)
+    for text, (_, name) in zip(legend.get_texts(), entries, strict=True):
+        text.set_text(str(name))
+    with _any_script():
+        too_wide = legend.get_window_extent().width > figure.bbox.width
+    if too_wide and ncols > 1:
+        legend.remove()
+        _legend(figure, entries, ncols - 1)
+
+
+def _in_the_pages_style(tag: re.Match[str]) -> str:
+    styled = re.sub(r"font-family: [^;\"]*", "font-family: sans-serif", tag[0])
+    return styled.replace(_INK, "currentColor")
+
+
 def _show(figure: Figure, alt: str, caption: str) -> None:
     buffer = io.StringIO()
-    figure.savefig(buffer, format="svg", transparent=True, metadata={"Date": None})
+    with _any_script():
+        figure.savefig(buffer, format="svg", transparent=True, metadata={"Date": None})
     body = buffer.getvalue().split("</metadata>")[1].rsplit("</svg>", 1)[0]
     body = re.sub(r"<style.*?</style>", "", body, flags=re.DOTALL)  # it would style the whole page
-    body = re.sub(r"font-family: [^;\"]*", "font-family: sans-serif", body)
     width, height = figure.get_size_inches() * 72
-    show_figure(body.replace(_INK, "currentColor"), width, height, alt, caption)
+    show_figure(re.sub("<[^>]*>", _in_the_pages_style, body), width, height, alt, caption)
 
 
 def _new_axes(title: str, height: float) -> tuple[Figure, Axes]:
@@ -260,6 +292,7 @@ def plot(
     names, quantity = _contenders(record, only), _quantity(record, y, against)
     figure, axes = _new_axes(_title(record), 4.1)
     sources = [record] if overlay is None else [record, recorded(record.name, gpu=overlay)]
+    entries = []
     for source in sources:
         faint = source is not record
         xs = [point.shape[source.axis] for point in source.points]
@@ -267,25 +300,23 @@ def plot(
             (colour, marker), ours = look_of(source, name), source.roles[name] == "ours"
             values = [quantity.value(point, name) for point in source.points]
             if not all(map(math.isnan, values)):
-                axes.plot(
+                (line,) = axes.plot(
                     xs, values, color=colour, marker=marker, alpha=0.35 if faint else 1,
                     linewidth=2.4 if ours else 1.5, zorder=3 if ours else 2,
-                    label=None if faint else name,
                 )  # fmt: skip
+                entries += [] if faint else [(line, name)]
 
     xs = [point.shape[record.axis] for point in record.points]
     if quantity.limit:
         limits = [quantity.limit(record, point) for point in record.points]
-        axes.plot(xs, limits, color=_INK, linestyle="--", linewidth=1, label=quantity.limit_label)
+        (line,) = axes.plot(xs, limits, color=_INK, linestyle="--", linewidth=1)
+        entries.append((line, quantity.limit_label))
     _mark_sweep(axes, xs, log_x)
     _scale_values(axes, y == "time" if log_y is None else log_y)
     axis_label = _axis_label(record)
     axes.set(xlabel=axis_label, ylabel=quantity.label.replace(" beyond the inputs", ""))
     axes.grid(axis="y")
-    legend = figure.legend(loc="outside lower center", ncols=3)
-    if legend.get_window_extent().width > figure.bbox.width:
-        legend.remove()
-        figure.legend(loc="outside lower center", ncols=2)
+    _legend(figure, entries, ncols=3)
 
     alt = f"{_title(record)}: {quantity.label} against {axis_label} ({', '.join(map(_short, xs))})."
     for name in names:
@@ -350,9 +381,11 @@ def curves(
 ) -> None:
     """Lines of anything but a benchmark, in the same style. `caption` is the alt text too."""
     figure, axes = _new_axes(title, 3.7)
+    entries = []
     for index, (name, values) in enumerate(lines.items()):
         style = ["-", "--", "-.", ":"][index % 4]
-        axes.plot(xs, values, style, color=PALETTE[index % len(PALETTE)], linewidth=2, label=name)
+        line, *_ = axes.plot(xs, values, style, color=PALETTE[index % len(PALETTE)], linewidth=2)
+        entries.append((line, name))
     axes.set(xlabel=xlabel, ylabel=ylabel)
     if log:
         axes.set_xscale("log")
@@ -360,5 +393,5 @@ def curves(
         axes.xaxis.set_minor_formatter(NullFormatter())
         _scale_values(axes, log=True)
     axes.grid()
-    figure.legend(loc="outside lower center", ncols=3)
+    _legend(figure, entries, ncols=3)
     _show(figure, f"{title}. {caption}", caption)

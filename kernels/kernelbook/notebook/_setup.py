@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from IPython.core.getipython import get_ipython
 
+from kernelbook.notebook._markdown import literal
 from kernelbook.notebook._text import say
 from kernelbook.runtime import current_gpu
 
@@ -19,7 +20,7 @@ def setup() -> None:
     if shell := get_ipython():
         shell.register_magic_function(_run_interpreted, "cell", "interpreted")
     if gpu := current_gpu():
-        say(f"*Running on {gpu.name}. The plots below are measured as you go.*")
+        say(f"*Running on {literal(gpu.name)}. The plots below are measured as you go.*")
         if gpu.amd_architecture:
             say(
                 "*On an AMD GPU, only the portable kernels run, and most benchmarks use fp16. The "

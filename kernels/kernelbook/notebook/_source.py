@@ -7,6 +7,7 @@ from typing import Any
 
 from IPython.display import Markdown, display
 
+from kernelbook.notebook._markdown import code_block
 from kernelbook.runtime._compat import python_function
 
 
@@ -28,4 +29,4 @@ def show_source(*functions: Any, start: str | None = None, stop: str | None = No
         pieces.append(textwrap.dedent("\n".join(lines[first:last])).strip())
     code = re.sub(r" +# (fmt: skip|noqa.*)", "", "\n\n\n".join(pieces))
     path = python_function(functions[0]).__module__.replace(".", "/")
-    display(Markdown(f"```python\n# {path}.py\n{code}\n```"))
+    display(Markdown(code_block("python", f"# {path}.py\n{code}")))

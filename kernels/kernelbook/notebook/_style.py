@@ -13,6 +13,8 @@ PALETTE = [BLUE, ORANGE, GREEN, PINK, SKY, VERMILION, YELLOW, GREY]
 PURPLE, BROWN = "#9467bd", "#96604a"  # for contenders, once the palette runs out
 
 CAPTION_STYLE = "font-size:.85em;font-weight:normal;color:inherit;opacity:.8;text-align:left"
+# JupyterLab runs MathJax over HTML too, and would take two dollars in a label for maths.
+FIGURE_CLASSES = "kb-figure mathjax_ignore tex2jax_ignore"
 
 _FIXED = {
     "ours": (BLUE, "o"),
@@ -64,7 +66,7 @@ def look_of(record: Record, contender: str) -> tuple[str, str]:
 def show_figure(svg_body: str, width: float, height: float, alt: str, caption: str) -> None:
     display(
         HTML(
-            '<figure class="kb-figure" style="margin:1em auto;max-width:660px">'
+            f'<figure class="{FIGURE_CLASSES}" style="margin:1em auto;max-width:660px">'
             f'<svg role="img" aria-label="{html.escape(alt)}" viewBox="0 0 {width:g} {height:g}" '
             f'style="width:100%;height:auto;font-family:sans-serif">{svg_body}</svg>'
             f'<figcaption style="{CAPTION_STYLE}">'

@@ -7,19 +7,29 @@ from collections.abc import Iterable, Sequence
 from IPython.display import Markdown, display
 
 from kernelbook.bench import Record, is_stale
+from kernelbook.notebook._markdown import literal, table_cell
 
 _LIBRARIES = {"triton": "Triton", "liger_kernel": "Liger", "peft": "PEFT"}
 
 
 def say(markdown: str) -> None:
-    """Shows Markdown as the cell's output. Its common indent is removed."""
-    display(Markdown(inspect.cleandoc(markdown)))
+    """Shows Markdown as the cell's output. Its common indent is removed.
+
+    Pass any text that is not Markdown, such as a name, through `literal`.
+    """
+    output = Markdown()  # given the text here, it would take it for a file or a URL if it could
+    output.data = inspect.cleandoc(markdown)
+    display(output)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Shows a table. Its cells may hold Markdown."""
+    """Shows a table. Its cells are text, but for `code`, maths, links, and emphasis with stars.
+
+    Maths has no space just inside its dollars, and no letter or digit just outside them. A cell
+    that has been through `literal` is all text.
+    """
     lines = [header, ["---"] * len(header), *rows]
-    say("\n".join(f"| {' | '.join(map(str, line))} |" for line in lines))
+    say("\n".join(f"| {' | '.join(map(table_cell, line))} |" for line in lines))
 
 
 def _scaled(value: float, units: Sequence[str], step: int) -> str:
@@ -66,4 +76,4 @@ def provenance(record: Record) -> str:
 
 def caption(record: Record) -> None:
     """Says where the numbers in a table or a quoted report came from."""
-    say(f"<small>{provenance(record)}</small>")
+    say(f"<small>{literal(provenance(record))}</small>")

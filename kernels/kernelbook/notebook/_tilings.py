@@ -1,7 +1,6 @@
 """Controls for a matmul's tiling: over a recorded sweep, or measured as they move."""
 
 import html
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +17,7 @@ from kernelbook.notebook._sliders import measuring_sliders
 from kernelbook.notebook._text import duration, provenance, size, tflops
 from kernelbook.runtime import ON_GPU
 from kernelbook.steps.matmul import FIRST_GUESS, Tiling
-from kernelbook.testing import Expectation
+from kernelbook.testing import Expectation, check_call
 
 Matmul = Callable[[Tensor, Tensor, Tiling], Tensor]
 
@@ -60,10 +59,7 @@ def _judge(matmul: Matmul, side: int, device: str) -> Callable[[Tiling], str]:
         if sweep.MOST_PER_THREAD * 32 * tiling.num_warps < tiling.BLOCK_M * tiling.BLOCK_N:
             return "too many sums for each thread's registers; try more warps"
         try:
-            # The output is likely to get this memory next. An earlier, right answer left there
-            # would hide a tile that the kernel never writes.
-            torch.full_like(a, math.nan)
-            expectation.check(matmul(a, b, tiling))
+            check_call(expectation.check, matmul, a, b, tiling)
             ms = bench.time_ms(lambda: matmul(a, b, tiling))
             cublas_ms = bench.time_ms(lambda: a @ b)  # afresh, as the GPU's clock drifts
         except OutOfResources as error:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import matplotlib
 
-from kernelbook.notebook._plots import _STYLE, _new_axes, _number, _show
+from kernelbook.notebook._plots import _STYLE, _legend, _new_axes, _number, _show
 from kernelbook.notebook._style import BLUE, GREEN, GREY, ORANGE, PINK, SKY, show_figure
 from kernelbook.notebook._svg import PHONE_FONT, WIDTH, arrow, box, key, label, line
 
@@ -69,15 +69,17 @@ def draw_profile(profiles: Mapping[str, Mapping[str, float]], title: str, captio
     parts = list(dict.fromkeys(part for order in ranked for part in order))
     figure, axes = _new_axes(title, 1.4 + (0.1 + 0.2 * len(profiles)) * len(parts))
     thickness, alt = 0.8 / len(profiles), f"{title}, in milliseconds."
+    entries = []
     for index, (name, ms) in enumerate(profiles.items()):
         values = [ms.get(part, 0) for part in parts]
         places = [row - 0.4 + (index + 0.5) * thickness for row in range(len(parts))]
-        bars = axes.barh(places, values, 0.9 * thickness, color=(ORANGE, SKY)[index], label=name)
+        bars = axes.barh(places, values, 0.9 * thickness, color=(ORANGE, SKY)[index])
+        entries.append((bars, name))
         axes.bar_label(bars, list(map(_number, values)), padding=3)
         alt += f" {name}: {', '.join(map('{} {}'.format, parts, map(_number, values)))}."
     axes.set_yticks(range(len(parts)), parts)
     axes.invert_yaxis()
     axes.margins(x=0.1)
     axes.set_xlabel("GPU time (ms)")
-    figure.legend(loc="outside lower center", ncols=2)
+    _legend(figure, entries, ncols=2)
     _show(figure, alt, caption)

@@ -50,7 +50,7 @@ _LAUNCHES = {
         "The launch's arguments do not match the kernel's parameters. Compare their names."
     ),
     r"num_warps must be": "Use 1, 2, 4, 8, 16 or 32 warps.",
-    r"Program [^\n]*(torch\.Size|built-in method)": "Pass a size as a number: len(x), or x.numel().",
+    r"Program [^\n]*(torch\.Size|built-in method)": "Pass a size as a number, such as len(x).",
     r"It raised .*\n[^\n]*\btl\.(?!constexpr)\w+\(": (
         "tl's functions work only inside a kernel. In the launcher, use triton.cdiv or Python's."
     ),

@@ -4,6 +4,7 @@ const [BLUE, ORANGE, GREEN, GREY] = ["#1583c7", "#e69f00", "#009e73", "#8c8c8c"]
 const whole = (value) => Math.round(value).toLocaleString("en");
 const count = (n, noun) => `${whole(n)} ${noun}${n === 1 ? "" : "s"}`;
 const range = (n) => Array.from({ length: n }, (_, i) => i);
+const asText = (words) => words.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
 
 const label = (x, y, words, anchor = "middle", extra = "") =>
   `<text x="${x}" y="${y}" text-anchor="${anchor}" dominant-baseline="central" ${extra}>${words}</text>`;

@@ -28,9 +28,9 @@ function mount(root, data) {
   function measured() {
     return data.ops.map((op) => {
       const [px, py] = [x(op.flops / op.bytes), y((op.flops / op.ms) * 1e3)];
-      const label = op.name.replace(/matmul, (\d+) rows?/, "M=$1");
+      const label = asText(op.name).replace(/matmul, (\d+) rows?/, "M=$1");
       const place = label === "M=1" ? [px - 8, py - 8, "end"] : [px + 2, py + 19, "start"];
-      return `<circle cx="${px}" cy="${py}" r="4.5" fill="#e69f00"><title>${op.name}: ${tidy(op.ms * 1e3)} µs</title></circle>` +
+      return `<circle cx="${px}" cy="${py}" r="4.5" fill="#e69f00"><title>${asText(op.name)}: ${tidy(op.ms * 1e3)} µs</title></circle>` +
         text(place[0], place[1], label, `font-size="12" text-anchor="${place[2]}"`);
     }).join("");
   }
