@@ -177,3 +177,45 @@ def test_under_torch_compile(read):
         assert is_unread(output.logits.float())
         actual = loss(output)
     assert_same(_gradients(patched, actual), _gradients(stock, loss(stock(**inputs))))
+
+
+def _compiled(function, **options):
+    torch.compiler.reset()
+    return torch.compile(function, backend="inductor" if ON_GPU else "aot_eager", **options)
+
+
+@pytest.mark.parametrize("model_too", [False, True])
+def test_a_compiled_loss_takes_the_logits_and_compiles_once(model_too):
+    def loss(logits):
+        return logits.float().logsumexp(-1).square().mean()
+
+    (stock, patched), ids = _twins(use_cache=False), tokens()
+    compiled, model = _compiled(loss, fullgraph=True), _compiled(patched) if model_too else patched
+    expected = _gradients(stock, loss(stock(ids).logits))
+    for stance in ("default", "fail_on_recompile"):
+        with torch.compiler.set_stance(stance):
+            assert_same(_gradients(patched, compiled(model(ids).logits)), expected)
+
+
+def test_an_autograd_function_inside_the_compiled_step():
+    (stock, patched), inputs = _twins(use_cache=False), labelled(tokens())
+    loss = LOSSES["through an autograd.Function"]
+    actual = _compiled(lambda: loss(patched(**inputs)))()
+    assert_same(_gradients(patched, actual), _gradients(stock, loss(stock(**inputs))))
+
+
+def test_an_autograd_function_after_a_compiled_model_cannot_lose_its_gradient():
+    (stock, patched), ids = _twins(use_cache=False), tokens()
+    logits = _compiled(patched)(ids).logits
+    with pytest.raises(RuntimeError, match=r"Pass logits.contiguous\(\)"):
+        _Square.apply(logits)
+    actual = _gradients(patched, _Square.apply(logits.contiguous()))
+    assert_same(actual, _gradients(stock, _Square.apply(stock(ids).logits)))
+
+
+def test_a_copy_made_with_no_gradient_has_none():
+    logits = _twins()[1](tokens()).logits
+    with torch.no_grad():
+        copied = logits.clone()
+    assert not (copied + 1).requires_grad
+    assert (logits + 1).requires_grad

@@ -15,8 +15,8 @@ _FIRST_ARGUMENTS = ("input_ids", "attention_mask", "position_ids")
 
 def decoder_forward(this: Replacement, *args: Any, **kwargs: Any) -> Any:
     """Tells the mask function about documents, which transformers does only for a call that has
-    neither a mask nor a cache. `this.op` begins a new page of the report."""
-    this.op()
+    neither a mask nor a cache."""
+    this.op()  # makes the report forget the call before this one
     named = dict(zip(_FIRST_ARGUMENTS, args, strict=False)) | kwargs
     if this.module.config._attn_implementation != NAME or (batch := _batch_of(named)) is None:
         return this.stock(*args, **kwargs)

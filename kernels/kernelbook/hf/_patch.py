@@ -70,7 +70,9 @@ class _Patch:
             _use_hub_kernels(model, False)
 
         self._add(model, "_replicate_for_data_parallel", _refuse_data_parallel)
-        self.decoder = Replacement(model.base_model, _decoder.decoder_forward, self, self.family)
+        self.decoder = Replacement(
+            model.base_model, _decoder.decoder_forward, self.forget_last_call, self.family
+        )
         names = {module: name or "the model" for name, module in model.named_modules()}
         self.sites = {
             kernel: {names[module]: site for module, site in self._apply(kernel, op)} if op else {}
@@ -135,8 +137,7 @@ class _Patch:
     def _all_sites(self) -> list[Site]:
         return [site for sites in self.sites.values() for site in sites.values()]
 
-    def __call__(self) -> None:
-        """Forgets the last call, as another begins."""
+    def forget_last_call(self) -> None:
         self.was_compiled = torch.compiler.is_compiling()
         if not self.was_compiled:
             for site in self._all_sites():

@@ -116,14 +116,14 @@ def _stock_attention(
     options: dict[str, Any],
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """torch's attention. Only the model's own plain version has weights, soft caps and sinks."""
-    from transformers import AttentionInterface
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     if isinstance(mask, Layout):
         mask = mask.as_matrix()
     mask = None if mask is None else mask.to(q.device)
     wants_weights = name == "eager" and options.get("output_attentions")
     if not wants_weights and options.get("softcap") is None and options.get("s_aux") is None:
-        return AttentionInterface()["sdpa"](module, q, k, v, mask, **options)
+        return sdpa_attention_forward(module, q, k, v, mask, **options)
 
     if mask is None and q.shape[2] > 1 and getattr(module, "is_causal", True):
         mask = q.new_ones((1, 1, q.shape[2], k.shape[2]), dtype=torch.bool).tril()

@@ -51,10 +51,10 @@ def attention_layer_forward(this: Replacement, *args: Any, **kwargs: Any) -> Any
     """The stock layer calls RoPE as a global of its file, where every model would see a change."""
     if not this.runs(_rope_obstacle(this.module, args, kwargs)):
         return this.stock(*args, **kwargs)
-    return _attention_layer(this, **kwargs)
+    return attention_layer(this, **kwargs)
 
 
-def _attention_layer(
+def attention_layer(
     this: Replacement,
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
