@@ -10,6 +10,7 @@ import kernelbook
 from kernelbook import hf, packing, reference
 from kernelbook.runtime import DEVICE
 from tests.hf.models import (
+    assert_same,
     assert_same_step,
     counting_launches,
     either_origin,
@@ -66,6 +67,33 @@ def test_attention_gets_each_sequence_of_an_uneven_batch(batch):
     with counting_launches() as counts:
         assert_same_step(*_twins(attention=reference.attention)[:2], **inputs)
     assert not counts
+
+
+class _Norm(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, weight, eps: OWN["norms"](x, weight, eps))
+
+
+@torch.library.custom_op("tests::own_norm", mutates_args=())
+def _norm_op(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    return OWN["norms"](x, weight, eps)
+
+
+@pytest.mark.parametrize("norm", [_Norm.apply, _norm_op], ids=["Function", "custom op"])
+def test_torchs_wrappers_get_no_keyword_that_they_do_not_need(norm):
+    (stock, patched, _), ids = _twins(norms=norm), tokens()
+    with torch.no_grad():
+        assert_same(patched(ids).logits, stock(ids).logits)
+
+
+def test_a_function_that_takes_any_keyword_gets_them_all():
+    seen = []
+
+    def spy(*args, **options):
+        seen.append(options)
+        return kernelbook.rms_norm(*args, **options)
+
+    _twins(norms=spy)[1](tokens(1, 2))
+    assert seen == [{"cast_before_weight": True}] * 3
 
 
 def test_our_own_op_is_the_same_as_true():

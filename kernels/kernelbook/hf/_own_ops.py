@@ -42,20 +42,25 @@ def op_for(switch: str, choice: bool | Callable[..., Any]) -> Callable[..., Any]
             f"{switch} must be a function of ({', '.join(arguments)}), as "
             f"kernelbook.{ours.__name__} is, got {choice!r}: {error}"
         ) from None
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-    return _OwnOp(switch, choice, None if takes_any else tuple(signature.parameters))
+    return _OwnOp(switch, choice, signature)
 
 
 class _OwnOp:
     def __init__(
-        self, switch: str, function: Callable[..., Any], keywords: tuple[str, ...] | None
+        self, switch: str, function: Callable[..., Any], signature: inspect.Signature
     ) -> None:
-        self.switch, self.function, self.keywords = switch, function, keywords
+        self.switch, self.function, self.keywords = switch, function, tuple(signature.parameters)
+        self.takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+        # A custom op and an autograd.Function's `apply` only seem to take any keyword.
+        self.wants_all = self.takes_any and inspect.isfunction(function)
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        for name in [n for n in options if self.keywords is not None and n not in self.keywords]:
-            value = options.pop(name)
-            if not _can_do_without(name, value, args[0]):
+        for name, value in list(options.items()):
+            if name in self.keywords or self.wants_all:
+                continue
+            if _can_do_without(name, value, args[0]):
+                del options[name]
+            elif not self.takes_any:
                 raise TypeError(
                     f"Your function for {self.switch} must take the keyword {name}, as this call "
                     f"needs {name}={value!r}."
