@@ -23,6 +23,8 @@ _NOT_TIMED = (
     "kernelbook.runtime._device.Gpu",
     # or finding and reading files.
     "kernelbook.runtime._tuning_cache.", "kernelbook._pretrained.", "kernelbook.text.",
+    "kernelbook.runtime._files.", "kernelbook.cuda.cutlass._cache._build",
+    "kernelbook.cuda.cutlass._cache.cache_folder",
     # The interpreter is never timed.
     "kernelbook.interpreter",
 )  # fmt: skip

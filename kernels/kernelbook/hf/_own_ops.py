@@ -36,8 +36,11 @@ def op_for(switch: str, choice: bool | Callable[..., Any]) -> Callable[..., Any]
         raise TypeError(f"{switch} is a kernel: pass the function that launches it")
     try:
         signature = inspect.signature(choice)
+    except ValueError:  # it is written in C, as an autograd.Function's `apply` may be
+        signature = inspect.signature(lambda *args, **kwargs: None)
+    try:
         signature.bind_partial(*arguments)
-    except (TypeError, ValueError) as error:
+    except TypeError as error:
         raise TypeError(
             f"{switch} must be a function of ({', '.join(arguments)}), as "
             f"kernelbook.{ours.__name__} is, got {choice!r}: {error}"

@@ -48,7 +48,7 @@ def _in_fp64(value: Any) -> Any:
     if isinstance(value, Tensor) and value.is_floating_point():
         return value.detach().double().requires_grad_(value.requires_grad)
     if isinstance(value, Tensor) and value.is_complex():
-        return value.detach().cdouble().requires_grad_(value.requires_grad)
+        return value.detach().to(torch.cdouble).requires_grad_(value.requires_grad)
     return value
 
 

@@ -27,7 +27,7 @@ def _slices(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 def _widened(values: Tensor) -> Tensor:
-    return values.cdouble() if values.is_complex() else values.double()
+    return values.to(torch.cdouble) if values.is_complex() else values.double()
 
 
 def _difference(got: Tensor, exact: Tensor) -> Tensor:
