@@ -62,6 +62,7 @@ parts:
       - file: docs/generation
       - file: docs/kv-cache
       - file: docs/quantization
+      - file: docs/interpreter
       - file: docs/inspection
       - file: docs/tracing
       - file: docs/puzzles

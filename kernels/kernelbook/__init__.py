@@ -53,6 +53,10 @@ if TYPE_CHECKING or _mode.HAS_TRITON:
 
         _corrections.apply_corrections()
 
+    from kernelbook.runtime import _compat
+
+    _compat.keep_fusing_multiply_adds()
+
     from kernelbook import formats, hf, kv_cache, nn, packing, paging, reference, testing, text
     from kernelbook._quantized_files import load_quantized, save_quantized
     from kernelbook.formats import QuantizedWeight

@@ -168,7 +168,7 @@ def block_pointer_error(folder):
 
 
 def in_a_bare_interpreter(folder, body, set_late):
-    """With no kernelbook, and so none of its mends."""
+    """With no kernelbook, and so none of its corrections."""
     script = folder / "script.py"
     script.write_text(f"""
 import os
@@ -338,7 +338,7 @@ TRACED = {
     "inline_asm": ("tl.inline_asm_elementwise('', '=r,r', [i], tl.int32, True, 1)", 16),
     "libdevice.j0": ("libdevice.j0(x)", 16),
     "loaded from": ("", 10),
-    "truth value": ("(i < n) and (i > 1)", 16),
+    "truth value": ("x if i < n else -x", 16),
 }
 
 
@@ -375,7 +375,6 @@ IN_THE_SOURCE = {
     "no NVIDIA driver": [TORCH_FOLDER / "lib/libc10_cuda.so"],
     "not compiled with": [TORCH_FOLDER / "cuda/__init__.py"],
     "unfused": [TORCH_FOLDER / "nn/attention/flex_attention.py"],
-    "cell ended": [PACKAGE / "notebook/_setup.py"],
     "ERR_NVGPUCTRPERM": [PACKAGE / "bench/cases/_ncu.py"],
     "an NVIDIA GPU to run": [PACKAGE / "cuda/_kernel.py"],
     "Cannot patch": [PACKAGE / "hf/_patch.py"],
@@ -420,7 +419,5 @@ def test_integer_division_rounds_towards_zero(tmp_path):
     assert (stored[0], stored[8]) == (0, -1)
 
 
-@needs_interpreter
-def test_the_interpreter_takes_every_block_as_true(tmp_path):
-    assert stored_by("tl.store(x_ptr + i, 1, (i < n) and (i > 0))", tmp_path) == [0] + [1] * 15
-    assert stored_by("if i < 0:\n    tl.store(x_ptr + i, 1)", tmp_path) == [1] * 16
+def test_a_small_constant_vanishes_beside_bf16(tmp_path):
+    assert stored_by("tl.store(x_ptr + i, i.to(tl.bfloat16) * 1e-7)", tmp_path) == [0] * 16

@@ -167,6 +167,44 @@ def test_races(how, kinds, total):
         assert race.write.program != race.other.program
 
 
+@triton.jit
+def _scatter_kernel(x_ptr, count_ptr, out_ptr, HOW: tl.constexpr):
+    lanes = tl.program_id(0) * 4 + tl.arange(0, 4)
+    x = tl.load(x_ptr + lanes)
+    if HOW == "a run each":
+        tl.store(out_ptr + tl.atomic_add(count_ptr, 4) + tl.arange(0, 4), x)
+    elif HOW == "a place each":
+        places = tl.atomic_add(count_ptr + lanes * 0, 1)
+        tl.store(out_ptr + tl.max(places[:, None], 1).to(tl.int64), x)
+    elif HOW == "tickets":
+        tl.store(out_ptr + lanes, tl.atomic_add(count_ptr + lanes % 4, 1))
+    elif HOW == "own counters":
+        tl.store(out_ptr + lanes + tl.atomic_add(count_ptr + lanes, 1), x)
+    else:
+        tl.atomic_add(count_ptr, 1)
+        tl.store(out_ptr + lanes, x)
+
+
+@quick
+@pytest.mark.parametrize(
+    ("how", "programs", "is_fixed"),
+    [
+        ("a run each", 2, False),
+        ("a run each", 1, True),
+        ("a place each", 1, False),
+        ("tickets", 2, False),
+        ("own counters", 2, True),
+        ("unused", 2, True),
+    ],
+)
+def test_writes_that_follow_from_the_order_of_atomics(how, programs, is_fixed):
+    x, (count, out) = torch.ones(8), torch.zeros(2, 8, dtype=torch.int32)
+    traced = trace(_scatter_kernel[(programs,)], x, count, out, how)
+    found = [(d.write.tensor.name, d.atomic.tensor.name) for d in traced.order_dependences]
+    assert (traced.races, found) == ([], [] if is_fixed else [("out", "count")])
+    assert f"races:     {'none' if is_fixed else 'The order is not fixed.'}" in traced.summary()
+
+
 def test_programs_that_store_the_same_values_are_reported_as_harmless():
     (race,) = trace(_copy, randn(20, train=False), step=6).races
     assert (race.index, race.n_elements, race.harmless) == ((6,), 6, True)

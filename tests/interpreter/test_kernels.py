@@ -120,7 +120,10 @@ def _call_libdevice(x_ptr, out_ptr, NAME: tl.constexpr, N: tl.constexpr):
         tl.store(out_ptr + offsets, getattr(libdevice, NAME)(x))
 
 
-@pytest.mark.parametrize("name", LIBDEVICE_STAND_INS)
+_ANSWERED_BY_A_GPU = {"atan2", "copysign", "fmod", "isinf", "isnan", "round", "signbit"}
+
+
+@pytest.mark.parametrize("name", sorted(LIBDEVICE_STAND_INS.keys() - _ANSWERED_BY_A_GPU))
 def test_libdevice(name):
     x = torch.linspace(0.1 if name in ("log", "log2", "rsqrt", "sqrt") else -0.9, 0.9, N)
     x = x.to(DEVICE)

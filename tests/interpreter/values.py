@@ -45,7 +45,7 @@ _HARD_INTEGERS = (
 
 
 def _bell(rng):
-    return sum(rng.random() for _ in range(4)) - 2
+    return math.fsum(rng.random() for _ in range(4)) - 2
 
 
 def _crossed(specials, position):
@@ -101,7 +101,10 @@ def values(name, position):
         return torch.tensor(bits, dtype=torch.uint8).view(dtype)
     if dtype.is_floating_point:
         numbers = torch.tensor(_floats(kind, dtype, position, rng)[:LANES], dtype=torch.float64)
-        return numbers if dtype == torch.float64 else numbers.float().to(dtype)
+        numbers = numbers if dtype == torch.float64 else numbers.float().to(dtype)
+        if dtype == torch.bfloat16:  # the bits that torch gives its NaN depend on the CPU
+            numbers.view(torch.int16)[numbers.isnan()] = -1
+        return numbers
     numbers, size = _integers(kind, dtype, position, rng)[:LANES], dtype.itemsize
     data = b"".join((x % 256**size).to_bytes(size, "little") for x in numbers)
     return torch.frombuffer(bytearray(data), dtype=dtype)

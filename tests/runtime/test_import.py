@@ -1,6 +1,7 @@
 """What happens on `import kernelbook`, each time in a fresh Python."""
 
 import pytest
+import triton
 
 from tests.helpers import run_python
 
@@ -30,9 +31,36 @@ def test_says_once_that_it_is_interpreting():
 
 
 @pytest.mark.quick
-def test_mends_a_triton_that_was_imported_first(tmp_path):
+def test_corrects_a_triton_that_was_imported_first(tmp_path):
     (tmp_path / "script.py").write_text(TRITON_FIRST)
     assert run_python(tmp_path / "script.py", **NO_GPU).stdout == "35.0 [0.25, 0.25, 0.25, 0.25]\n"
+
+
+FUSION = """
+import os, sys, warnings, torch, kernelbook, triton, triton.language as tl
+assert "kernelbook.interpreter" not in sys.modules
+assert "TRITON_DEFAULT_FP_FUSION" not in os.environ
+from kernelbook.inspection import compile_for
+
+@triton.jit
+def theirs(x_ptr):
+    tl.store(x_ptr, 1)
+
+x = torch.empty(64, device="meta")
+with warnings.catch_warnings(record=True) as caught:
+    print("fma.rn" in compile_for("H100", kernelbook.gelu, x).ptx)
+    print(any("FP_FUSION" in str(warning.message) for warning in caught))
+    compile_for("H100", theirs, x)
+    print(any("FP_FUSION" in str(warning.message) for warning in caught))
+"""
+
+
+@pytest.mark.quick
+def test_only_our_own_kernels_are_asked_to_fuse_multiply_adds(tmp_path):
+    (tmp_path / "script.py").write_text(FUSION)
+    output = run_python(tmp_path / "script.py", TRITON_INTERPRET="0").stdout
+    triton_warns = "FP_FUSION_DEFAULT_WARNING" in vars(triton.knobs)
+    assert output.split() == ["True", "False", str(triton_warns)]
 
 
 def test_imports_no_extras():

@@ -4,14 +4,16 @@ from kernelbook.inspection._accesses import Access, Launch
 from kernelbook.inspection._compile import compile_for, compile_launches
 from kernelbook.inspection._errors import CompileError
 from kernelbook.inspection._kernel import CompiledKernel
-from kernelbook.inspection._layout import TracedTensor
 from kernelbook.inspection._listing import Line
 from kernelbook.inspection._occupancy import Occupancy
+from kernelbook.inspection._order import OrderDependence
 from kernelbook.inspection._races import Race
-from kernelbook.inspection._sources import Source
 from kernelbook.inspection._trace import Trace
-from kernelbook.inspection._trace_errors import KernelError, OutOfBoundsError, TraceTooLargeError
+from kernelbook.inspection._trace_errors import TraceTooLargeError
 from kernelbook.inspection._tracer import trace
+from kernelbook.interpreter.errors import KernelError, OutOfBoundsError
+from kernelbook.interpreter.layout import TracedTensor
+from kernelbook.interpreter.sources import Source
 
 __all__ = [
     "Access",
@@ -21,6 +23,7 @@ __all__ = [
     "Launch",
     "Line",
     "Occupancy",
+    "OrderDependence",
     "OutOfBoundsError",
     "Race",
     "Source",

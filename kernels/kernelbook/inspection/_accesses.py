@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from kernelbook.inspection._layout import TracedTensor
-from kernelbook.inspection._sources import Source
+from kernelbook.interpreter.layout import TracedTensor
+from kernelbook.interpreter.sources import Source
 
 SECTOR_BYTES = 32
 
@@ -15,10 +15,6 @@ def sorted_distinct(values: np.ndarray) -> np.ndarray:
     """As `np.unique`, whose hashing is many times slower on addresses that are nearly in order."""
     values = np.sort(values, axis=None, kind="stable")
     return values[np.diff(values, prepend=values[:1] - 1) != 0]
-
-
-def program_name(program: tuple[int, ...]) -> str:
-    return f"program {program[0] if len(program) == 1 else program}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +68,8 @@ class Launch:
     kernel: str
     grid: tuple[int, ...]  # with no trailing axes of size 1, as are its programs' ids
     accesses: list[Access] = field(default_factory=list, repr=False)
+    # For a write, the atomics whose results went into its addresses, its values or its mask.
+    depends_on: dict[Access, frozenset[Access]] = field(default_factory=dict, repr=False)
 
 
 def common_unit(accesses: list[Access]) -> int:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelbook.inspection._layout import TracedTensor
+from kernelbook.interpreter.layout import TracedTensor
 
 _FIRST_WINDOW, _WINDOW_BITS = 2**62, 44  # no real address is so high
 

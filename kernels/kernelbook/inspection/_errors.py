@@ -14,7 +14,7 @@ import triton
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import PTXASError
 
-from kernelbook.inspection._sources import quote
+from kernelbook.interpreter.sources import quote
 from kernelbook.runtime import _compat
 
 _Place = tuple[str, int]

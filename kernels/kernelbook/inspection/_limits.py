@@ -4,9 +4,9 @@ import math
 
 from torch import Tensor
 
-from kernelbook.inspection._layout import TracedTensor
-from kernelbook.inspection._sources import Source
 from kernelbook.inspection._trace_errors import TraceTooLargeError
+from kernelbook.interpreter.layout import TracedTensor
+from kernelbook.interpreter.sources import Source
 
 LIMITS = {"programs": 2**12, "elements": 2**22, "accesses": 2**15, "lanes": 2**24, "bytes": 2**28}
 

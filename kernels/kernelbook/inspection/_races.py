@@ -10,9 +10,9 @@ from kernelbook.inspection._accesses import (
     Launch,
     by_storage,
     common_unit,
-    program_name,
     sorted_distinct,
 )
+from kernelbook.interpreter.errors import program_name
 
 _VERBS = {"load": "loads", "store": "stores to", "atomic": "atomically updates"}
 

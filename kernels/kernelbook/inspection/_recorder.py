@@ -9,13 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernelbook.inspection import _trace_errors
 from kernelbook.inspection._accesses import Access, Launch
 from kernelbook.inspection._address_space import AddressSpace
-from kernelbook.inspection._layout import TracedTensor
 from kernelbook.inspection._limits import Meter, check_size
-from kernelbook.inspection._sources import sources_of
-from kernelbook.interpreter.hooks import frames_of_this_launch
+from kernelbook.interpreter import errors
+from kernelbook.interpreter.layout import TracedTensor
+from kernelbook.interpreter.sources import sources_in_this_launch, sources_of
+
+_WHERE_TO_TAKE_ADDRESSES = (
+    "If it came from data_ptr(), call that inside the launcher, on a tensor that is on the CPU."
+)
 
 
 def _variables_holding(tensor: TracedTensor) -> Iterator[str]:
@@ -93,7 +96,7 @@ class Recorder:
         itemsize: int,
         stored: np.ndarray | None,
     ) -> np.ndarray:
-        sources, addresses = sources_of(frames_of_this_launch()), pointers.astype(np.int64)
+        sources, addresses = sources_in_this_launch(), pointers.astype(np.int64)
         self._meter.count_access(pointers.size, sources)
         real, unclaimed = np.zeros(pointers.shape, np.int64), mask.copy()
         for lanes, tensor, seen_at, really_at in self._space.claims(addresses, mask):
@@ -103,13 +106,22 @@ class Recorder:
             tensor, offsets = self._known("pointed to", tensor), addresses - seen_at
             values = None if stored is None else np.broadcast_to(stored, on.shape)[on]
             access = Access(kind, tensor, self.program, sources, itemsize, offsets, on, values)
-            strays = np.zeros_like(on)
-            for byte in range(0, itemsize, tensor.itemsize):
-                strays |= on & ~tensor.holds((offsets + byte) // tensor.itemsize)
-            if strays.any():
-                raise _trace_errors.out_of_bounds(access, strays)
+            if (strays := on & ~tensor.covers(offsets, itemsize)).any():
+                error = errors.out_of_bounds(
+                    kind, self.program, sources, tensor, offsets, itemsize, strays
+                )
+                error.access = access
+                raise error
             self.launches[-1].accesses.append(access)
             real, unclaimed = np.where(on, offsets + really_at, real), unclaimed & ~on
         if unclaimed.any():
-            raise _trace_errors.wild_address(kind, self.program, sources)
+            raise errors.wild_address(kind, self.program, sources, _WHERE_TO_TAKE_ADDRESSES)
         return real.astype(np.uint64)
+
+    def last_access(self) -> Access | None:
+        accesses = self.launches[-1].accesses
+        return accesses[-1] if accesses else None
+
+    def depends_on(self, atomics: frozenset[Access | None]) -> None:
+        if write := self.last_access():
+            self.launches[-1].depends_on[write] = frozenset(filter(None, atomics))

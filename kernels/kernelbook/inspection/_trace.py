@@ -18,8 +18,9 @@ from kernelbook.inspection._accesses import (
     first_touches,
     sorted_distinct,
 )
-from kernelbook.inspection._layout import TracedTensor
+from kernelbook.inspection._order import OrderDependence, order_dependences_in
 from kernelbook.inspection._races import Race, races_in
+from kernelbook.interpreter.layout import TracedTensor
 
 
 def _plural(n: int, noun: str) -> str:
@@ -120,6 +121,11 @@ class Trace:
     def races(self) -> list[Race]:
         return [race for launch in self.launches for race in races_in(launch)]
 
+    @cached_property
+    def order_dependences(self) -> list[OrderDependence]:
+        """The writes that follow from the order in which atomics happened to land."""
+        return [found for launch in self.launches for found in order_dependences_in(launch)]
+
     def summary(self) -> str:
         """The launches, the traffic and the faults, in words."""
         lines = [f"{x.kernel}: {_plural(math.prod(x.grid), 'program')}" for x in self.launches]
@@ -139,5 +145,6 @@ class Trace:
         ]
         lines += [f"  bytes:     {moved}", f"  sectors:   {sectors}"]
         lines += [f"  unwritten: {hole}" for hole in holes or ["none"]]
-        lines += [f"  races:     {race}" for race in list(map(str, self.races)) or ["none"]]
+        races = [*self.races, *self.order_dependences]
+        lines += [f"  races:     {race}" for race in races or ["none"]]
         return "\n".join(lines)

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from kernelbook.inspection._gpu_settings import as_if_interpreted
 from kernelbook.inspection._interrupts import interrupts_held
-from kernelbook.inspection._layout import TracedTensor
 from kernelbook.inspection._recorder import Recorder
 from kernelbook.inspection._trace import Trace
-from kernelbook.inspection._trace_errors import KernelError, TraceTooLargeError, causes, failure_in
+from kernelbook.inspection._trace_errors import TraceTooLargeError, failure_in
+from kernelbook.interpreter.errors import KernelError, causes
 from kernelbook.interpreter.hooks import observed_by, raised_in_a_launch
+from kernelbook.interpreter.layout import TracedTensor
 from kernelbook.interpreter.switch import interpreting
 from kernelbook.runtime._compat import is_kernel
 from kernelbook.runtime.patching import patched

@@ -5,18 +5,24 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 import triton.language as tl
 from triton.language.extra import libdevice
+from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle, interpreter_semantic
 
 _NAMED_AS_IN_TORCH = (
-    "acos", "asin", "asinh", "atan", "ceil", "cos", "cosh", "erf", "exp", "exp2", "expm1", "floor",
-    "log", "log1p", "log2", "pow", "rsqrt", "sin", "sinh", "sqrt", "tan", "tanh", "trunc",
+    "acos", "asin", "asinh", "atan", "atan2", "ceil", "copysign", "cos", "cosh", "erf", "exp",
+    "exp2", "expm1", "floor", "fmod", "isinf", "isnan", "log", "log1p", "log2", "pow", "rsqrt",
+    "sin", "sinh", "sqrt", "tan", "tanh", "trunc",
 )  # fmt: skip
-LIBDEVICE_STAND_INS = {name: getattr(torch, name) for name in _NAMED_AS_IN_TORCH}
-LIBDEVICE_STAND_INS["rint"] = torch.round
+LIBDEVICE_STAND_INS: dict[str, Callable[..., torch.Tensor]] = {
+    **{name: getattr(torch, name) for name in _NAMED_AS_IN_TORCH},
+    "rint": torch.round,
+    "round": lambda x: torch.where(x.frac().abs() == 0.5, x.trunc() + x.sign(), x.round()),
+    "signbit": lambda x: x.signbit().int(),
+}
+_DTYPES = {torch.bool: tl.int1, torch.int32: tl.int32}
 
 
 def _call_torch(name: str, x: Any, *others: Any) -> tl.tensor:
@@ -29,9 +35,10 @@ def _call_torch(name: str, x: Any, *others: Any) -> tl.tensor:
         raise TypeError(f"libdevice takes fp32 or fp64, got {x.dtype}: use x.to(tl.float32)")
     values = LIBDEVICE_STAND_INS[name](*(torch.tensor(y.handle.data) for y in (x, *rest)))
     is_block = any(y.type.is_block() for y in (x, *rest))
-    result_type = tl.block_type(x.dtype, list(values.shape)) if is_block else x.dtype
-    data = np.asarray(values, x.handle.data.dtype)
-    return tl.tensor(TensorHandle(data, x.dtype), result_type)
+    dtype = _DTYPES.get(values.dtype, x.dtype)
+    result_type = tl.block_type(dtype, list(values.shape)) if is_block else dtype
+    data = values.numpy().astype(interpreter._get_np_dtype(dtype))
+    return tl.tensor(TensorHandle(data, dtype), result_type)
 
 
 def _stand_in(*args: Any, _function: Callable[..., Any]) -> Any:

@@ -1,25 +1,19 @@
-"""Lets an observer stand between an interpreted kernel and memory, through Triton's private API.
-
-Tested on Triton 3.6, 3.8 and 3.9 by tests/inspection.
-"""
+"""Lets an observer stand between an interpreted kernel and memory."""
 
 import contextlib
-import itertools
-import linecache
 import operator
-import sys
 import traceback
-from collections.abc import Callable, Iterator
-from types import FrameType
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import interpreter
-from triton.runtime.jit import TensorWrapper
-from triton.tools.tensor_descriptor import TensorDescriptor
 
+from kernelbook.interpreter import _bounds
+from kernelbook.interpreter._atomic_results import following_atomic_results
+from kernelbook.interpreter._launches import tensor_arguments, unwrap
 from kernelbook.runtime.patching import patched
 
 
@@ -40,6 +34,12 @@ class Observer(Protocol):
         self, kind: str, pointers: np.ndarray, mask: np.ndarray, itemsize: int, stored: Any
     ) -> np.ndarray:
         """The real addresses of `pointers`. Raising an error keeps the access from happening."""
+
+    def last_access(self) -> Hashable:
+        """Whatever the observer knows the latest access by."""
+
+    def depends_on(self, atomics: frozenset[Any]) -> None:
+        """The latest access was a write that used what these earlier accesses returned."""
 
 
 def _checked_grid(grid: Any) -> tuple[int, ...]:
@@ -68,34 +68,9 @@ def _observed_launch(
         observer.end_launch()
 
 
-def frames_of_this_launch() -> Iterator[tuple[FrameType, int]]:
-    """For an observer: each frame and its line, from here outwards, up to the launcher's."""
-    frames = traceback.walk_stack(sys._getframe())
-    return itertools.takewhile(lambda pair: pair[0].f_code is not _observed_launch.__code__, frames)
-
-
 def raised_in_a_launch(error: BaseException) -> bool:
     frames = traceback.walk_tb(error.__traceback__)
     return any(frame.f_code is _observed_launch.__code__ for frame, _ in frames)
-
-
-def _pointers_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, tuple):
-        for field, item in zip(getattr(value, "_fields", range(len(value))), value, strict=True):
-            yield from _pointers_in(f"{name}.{field}", item)
-    elif isinstance(value, TensorDescriptor):
-        yield from _pointers_in(name, value.base)
-    elif isinstance(value, Tensor | TensorWrapper):
-        yield name, value
-
-
-def _tensor_arguments(executor: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    named = dict(zip(executor.arg_names, args, strict=False)) | kwargs
-    return dict(pair for name, value in named.items() for pair in _pointers_in(name, value))
-
-
-def _unwrap(tensor: Any) -> Tensor:
-    return tensor.base if isinstance(tensor, TensorWrapper) else tensor
 
 
 def _argument_hooks(observer: Observer) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
@@ -108,12 +83,12 @@ def _argument_hooks(observer: Observer) -> Iterator[tuple[Any, str, Callable[...
         _observed_launch(observer, launch, executor, args, kwargs)
 
     def place_arguments(executor: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        given = _tensor_arguments(executor, args, kwargs)
-        observer.begin_launch(executor.fn.__name__, {n: _unwrap(t) for n, t in given.items()})
+        given = tensor_arguments(executor, args, kwargs)
+        observer.begin_launch(executor.fn.__name__, {n: unwrap(t) for n, t in given.items()})
         on_host = to_host(executor, args, kwargs)
         addresses.clear()
-        for name, tensor in _tensor_arguments(executor, *on_host).items():
-            addresses[id(tensor)] = observer.place(name, _unwrap(tensor))
+        for name, tensor in tensor_arguments(executor, *on_host).items():
+            addresses[id(tensor)] = observer.place(name, unwrap(tensor))
         return on_host
 
     def convert_placed(argument: Any) -> Any:
@@ -185,37 +160,15 @@ def _memory_hooks(observer: Observer) -> Iterator[tuple[Any, str, Callable[..., 
         yield builder, "create_atomic_store", as_atomic(builder.create_atomic_store)
 
 
-def _truth_hook() -> tuple[Any, str, Callable[..., Any]]:
-    """The interpreter takes any block for true, so `a < b and c < d` would lose half a mask."""
-    patch_tensor = interpreter._patch_lang_tensor
-
-    def patch_truth(tensor: type, scope: Any) -> None:
-        patch_tensor(tensor, scope)
-        truth = vars(tensor)["__bool__"]
-
-        def of_one_value(x: Any) -> bool:
-            asker = sys._getframe(1)
-            is_tritons = asker.f_globals.get("__name__", "").startswith("triton.")
-            if not is_tritons and x.numel.value > 1:
-                line = linecache.getline(asker.f_code.co_filename, asker.f_lineno)
-                if not line.lstrip().startswith("assert "):
-                    raise TypeError(
-                        "A block has no single truth value. Use & and | for `and` and `or`, "
-                        "tl.where for `if`, and tl.maximum and tl.minimum for max and min."
-                    )
-            return truth(x)
-
-        scope.set_attr(tensor, "__bool__", of_one_value)
-
-    return interpreter, "_patch_lang_tensor", patch_truth
-
-
 @contextlib.contextmanager
 def observed_by(observer: Observer) -> Iterator[None]:
     hooks = [*_argument_hooks(observer), *_grid_hooks(observer), *_memory_hooks(observer)]
     with contextlib.ExitStack() as stack:
-        for owner, name, hook in [*hooks, _truth_hook()]:
+        for owner, name, hook in hooks:
             stack.enter_context(patched(owner, name, hook))
+        # The observer chooses the addresses, so only it can check them.
+        stack.enter_context(patched(_bounds, "check", lambda *args: None))
+        stack.enter_context(following_atomic_results(observer.last_access, observer.depends_on))
         yield
 
 

@@ -1,7 +1,4 @@
-"""Switches Triton's interpreter on for a while, in a process that otherwise compiles.
-
-Tested on Triton 3.6, 3.8 and 3.9 by tests/inspection.
-"""
+"""Switches Triton's interpreter on for a while, in a process that otherwise compiles."""
 
 import contextlib
 from collections.abc import Iterator

@@ -6,7 +6,7 @@ import textwrap
 
 from kernelbook.inspection import CompiledKernel
 from kernelbook.inspection._kernel import STAGES
-from kernelbook.inspection._sources import Definition, definition_at
+from kernelbook.interpreter.sources import Definition, definition_at
 from kernelbook.notebook._assets import show_asset
 from kernelbook.runtime._checks import check_choice
 

@@ -10,7 +10,7 @@ import torch
 from triton.errors import TritonError
 
 from kernelbook.inspection import CompileError, KernelError, OutOfBoundsError, TraceTooLargeError
-from kernelbook.inspection._sources import sources_of
+from kernelbook.interpreter.sources import sources_of
 from kernelbook.puzzles._deadline import TimeIsUp
 from kernelbook.puzzles._grade import Failure
 from kernelbook.puzzles._slips import slip_behind

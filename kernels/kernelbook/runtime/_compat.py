@@ -8,6 +8,7 @@ import copy
 import functools
 import hashlib
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +21,8 @@ from triton.runtime.jit import JITFunction
 
 from kernelbook.runtime._mode import INTERPRETING
 from kernelbook.runtime.patching import patched
+
+_BEFORE_3_9 = triton.__version__.startswith(("3.6.", "3.7.", "3.8."))
 
 HAS_BLOCK_POINTERS = triton.__version__.startswith(("3.6.", "3.7.", "3.8."))
 
@@ -38,6 +41,25 @@ def in_groups_of_8(block):  # type: ignore[no-untyped-def]
     else:
         groups = block.reshape(block.shape[0] // 8, 8)
     return groups
+
+
+def keep_fusing_multiply_adds() -> None:
+    """Asks for `a * b + c` as one instruction, in this package's kernels and no others.
+
+    That is the default up to Triton 3.9, which warns that it will stop being so. The method runs
+    only when a kernel is about to be compiled, so no launch pays for this.
+    """
+    if _BEFORE_3_9:
+        return
+    pack_args = JITFunction._pack_args
+
+    def pack_with_fusion(kernel: JITFunction, backend: Any, options: dict, *args: Any) -> Any:
+        is_ours = kernel.__module__.startswith("kernelbook.")
+        if is_ours and "TRITON_DEFAULT_FP_FUSION" not in os.environ:
+            options = {"enable_fp_fusion": True} | options
+        return pack_args(kernel, backend, options, *args)
+
+    JITFunction._pack_args = pack_with_fusion
 
 
 def is_kernel(value: Any) -> bool:

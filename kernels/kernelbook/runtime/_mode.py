@@ -33,5 +33,3 @@ def prepare_triton() -> None:
             "`kernelbook doctor` says more.",
             file=sys.stderr,
         )
-    # Fused multiply-add is the default up to Triton 3.9, which warns that it will stop being so.
-    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")

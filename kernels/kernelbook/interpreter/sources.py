@@ -1,9 +1,12 @@
 """Finds the Python behind a file name and a line number, in a module or in a notebook's cell."""
 
 import ast
+import itertools
 import linecache
 import os
 import re
+import sys
+import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
@@ -71,9 +74,17 @@ def quote(file: str, number: int) -> str:
 
 
 def sources_of(frames: Iterable[tuple[FrameType, int]]) -> tuple[Source, ...]:
-    """The lines that these frames are at, leaving out the libraries' and the tracer's own."""
+    """The lines that these frames are at, leaving out the libraries' and our own."""
     return tuple(
         Source(frame.f_code.co_name, file, line, linecache.getline(file, line).strip())
         for frame, line in frames
         if not (file := frame.f_code.co_filename).startswith(_MACHINERY)
+    )
+
+
+def sources_in_this_launch() -> tuple[Source, ...]:
+    """The lines that the interpreter has reached, from the innermost call out to the kernel."""
+    frames = traceback.walk_stack(sys._getframe())
+    return sources_of(
+        itertools.takewhile(lambda at: at[0].f_code.co_qualname != "GridExecutor.__call__", frames)
     )

@@ -1,4 +1,4 @@
-"""A tensor as the tracer knows it: where its elements lie, and which one an offset points at."""
+"""Where a tensor's elements lie, and which one an offset points at."""
 
 import math
 from dataclasses import dataclass, field
@@ -50,21 +50,45 @@ class TracedTensor:
         return np.broadcast_to(total, self.shape)
 
     @cached_property
-    def _sorted_offsets(self) -> np.ndarray | None:
-        """None if the elements leave no gaps."""
-        step = 1
+    def _span(self) -> int | None:
+        """The elements from its first to its last, or None if its rows overlap or interleave."""
+        span = 1
         for axis in reversed(self._axes):
-            if self.strides[axis] != step and self.n_distinct:
-                once = tuple(slice(None) if d in self._axes else 0 for d in range(len(self.shape)))
-                return np.sort(self.offsets()[once], axis=None)
-            step *= self.shape[axis]
-        return None
+            if self.strides[axis] < span:
+                return None
+            span += (self.shape[axis] - 1) * self.strides[axis]
+        return span
+
+    @cached_property
+    def is_dense(self) -> bool:
+        """Whether its elements leave no gaps, in whatever order they lie."""
+        return self.n_distinct in (0, self._span)
+
+    @cached_property
+    def _sorted_offsets(self) -> np.ndarray:
+        once = tuple(slice(None) if d in self._axes else 0 for d in range(len(self.shape)))
+        return np.sort(self.offsets()[once], axis=None)
 
     def holds(self, offsets: np.ndarray) -> np.ndarray:
         """Whether each offset is an element's, and is not outside the tensor or in a gap."""
-        if (known := self._sorted_offsets) is None:
+        if self.is_dense:
             return (offsets >= 0) & (offsets < self.n_distinct)
-        return known[np.minimum(np.searchsorted(known, offsets), len(known) - 1)] == offsets
+        if self._span is None:
+            known = self._sorted_offsets
+            return known[np.minimum(np.searchsorted(known, offsets), len(known) - 1)] == offsets
+        held = offsets >= 0
+        for axis in self._axes:
+            index = offsets // self.strides[axis]
+            held &= index < self.shape[axis]
+            offsets = offsets - index * self.strides[axis]
+        return held & (offsets == 0)
+
+    def covers(self, byte_offsets: np.ndarray, n_bytes: int) -> np.ndarray:
+        """Whether it holds all of the `n_bytes` that start at each offset."""
+        held = self.holds(byte_offsets // self.itemsize)
+        for byte in range(self.itemsize, n_bytes, self.itemsize):
+            held &= self.holds((byte_offsets + byte) // self.itemsize)
+        return held
 
     def indices(self, offsets: np.ndarray) -> np.ndarray:
         """The index of each offset, along a new last axis.
