@@ -73,7 +73,10 @@ def _extreme_kernel(x_ptr, out_ptr, LARGEST: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @pytest.mark.parametrize("largest", [True, False])
-def test_an_unwritten_workspace_fails_though_its_nan_would_be_skipped(largest):
+@pytest.mark.parametrize("room", [0, 2**30])
+def test_an_unwritten_workspace_fails_though_its_nan_would_be_skipped(largest, room, monkeypatch):
+    monkeypatch.setattr("kernelbook.testing._unwritten._MOST_KEPT_BYTES", room)
+
     def extreme(x):
         workspace, out = x.new_empty(16), x.new_empty(())
         _extreme_kernel[(1,)](_copy(x, workspace, BLOCK), out, largest, 16)

@@ -6,6 +6,7 @@
 import contextlib
 import threading
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ _ALLOCATORS = {
     _aten.empty, _aten.empty_like, _aten.empty_strided, _aten.empty_permuted, _aten.new_empty,
     _aten.new_empty_strided, _aten.resize_,
 }  # fmt: skip
+_MOST_KEPT_BYTES = 2**30
 _settings: Any = torch.utils.deterministic
 # torch's switch is for the whole process, so the first user sets it and the last puts it back.
 _lock, _users, _undo = threading.Lock(), 0, contextlib.ExitStack()
@@ -67,14 +69,33 @@ def holds_filler(tensor: Tensor) -> Tensor:
 
 
 class _Allocations(TorchDispatchMode):
-    """Keeps each uninitialised tensor, and fills it with its dtype's lowest or highest value."""
+    """Watches each uninitialised tensor, or fills it with its dtype's lowest or highest value."""
 
     supports_higher_order_operators = True
 
     def __init__(self, extreme: int | None = None) -> None:
         super().__init__()
         self.extreme = extreme
-        self.tensors: list[Tensor] = []
+        self._kept: deque[Tensor] = deque()
+        self._kept_bytes = 0
+        self._findings: list[Tensor] = []
+
+    def _keep(self, tensor: Tensor) -> None:
+        # Keeping all of a whole model's would not fit. Looking at one too early can only find
+        # filler that was about to be overwritten, which costs time and hides nothing.
+        self._look_at_the_oldest(until_bytes=_MOST_KEPT_BYTES)
+        self._kept.append(tensor)
+        self._kept_bytes += tensor.nbytes
+
+    def _look_at_the_oldest(self, until_bytes: int) -> None:
+        while self._kept_bytes > until_bytes:
+            oldest = self._kept.popleft()
+            self._kept_bytes -= oldest.nbytes
+            self._findings.append(holds_filler(oldest).any())
+
+    def filler_is_left(self) -> bool:
+        self._look_at_the_oldest(until_bytes=0)
+        return any(self._findings)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -93,8 +114,9 @@ class _Allocations(TorchDispatchMode):
         result = op(*args, **kwargs)
         if kind in _ALLOCATORS and _has_memory(result) and result.numel() > kept:
             new = result.detach().flatten()[kept:] if kept else result.detach()
-            self.tensors.append(new)
-            if self.extreme is not None:
+            if self.extreme is None:
+                self._keep(new)
+            else:
                 new.fill_(_extremes(new.dtype)[self.extreme])
         return result
 
@@ -116,8 +138,7 @@ def check_call(judge: Callable[[Any], None], function: Callable[..., Any], *args
     """
     with new_memory_filled(), _Allocations() as allocations:
         result = function(*args)
-    filler_is_left = any(holds_filler(tensor).any() for tensor in allocations.tensors)
-    allocations.tensors.clear()
+    filler_is_left = allocations.filler_is_left()
     judge(result)
     del result
     for extreme in (0, 1) if filler_is_left else ():
