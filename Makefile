@@ -6,7 +6,18 @@ PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadgroup
 NBVAL := --nbval-lax --nbval-current-env --nbval-cell-timeout 900
 OTHER_TRITONS := 3.6.0 3.9.0
 OLDEST_TRANSFORMERS := transformers==5.17.0 huggingface_hub==1.33.0 tokenizers==0.23.2 \
-	httpx==0.29.0 httpcore==1.0.9
+	httpx==0.29.0 httpcore==1.0.9 setuptools==77.0.1
+# The other lower bounds in pyproject.toml. They need a folder of their own, because transformers
+# and datasets ask for more than some of them.
+OLDEST := torch==2.11.0 numpy==1.26.0 tqdm==4.66.0 filelock==3.16.0 platformdirs==4.3.0 \
+	matplotlib==3.8.0 ipython==7.34.0 ipywidgets==7.7.0 huggingface_hub==1.0.0 \
+	bitsandbytes==0.50.0 safetensors==0.5.0 cuda-bindings==12.9.0
+NEEDED_BY_OLDEST := backcall==0.2.0 pickleshare==0.7.5 decorator==5.2.1 ipython_genutils==0.2.0 \
+	httpx==0.29.0 httpcore==1.0.9 nvidia-cuda-nvrtc-cu12==12.9.41
+TESTS_OF_OLDEST := book/1-tooling/02-first-kernels.ipynb tests/notebook tests/interpreter \
+	tests/inspection/test_trace.py tests/puzzles/test_replay.py tests/ops/test_quantize.py \
+	tests/cuda/test_kernel.py tests/runtime/test_files.py tests/runtime/test_tuning_cache.py \
+	tests/bench/test_tuner.py tests/test_quantized_files.py tests/test_unwritten.py
 # The wheel's dependencies are for its Python interface, which the book does not use.
 CUTLASS_HEADERS := nvidia-cutlass==4.2.0.0
 NVCC_WHEELS := nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 \
@@ -15,8 +26,8 @@ MATHJAX := _build/vendor/mathjax/tex-svg-full.js
 WHEEL := _build/vendor/wheel
 PACKAGE_FILES := $(shell find kernels/kernelbook -type f -not -name '*.pyc')
 
-.PHONY: book test test-small-gpu test-architectures test-tritons test-transformers test-site \
-	lab lint address clean
+.PHONY: book test test-small-gpu test-architectures test-tritons test-transformers test-oldest \
+	test-site lab lint address clean
 
 book: _build/.package-seen $(WHEEL) $(MATHJAX)
 	PATH="$(abspath $(BIN)):$$PATH" KERNELBOOK_STATIC_SITE=1 \
@@ -39,9 +50,16 @@ test-architectures: $(INSTALLED)
 test-tritons: $(OTHER_TRITONS:%=.venv/triton-%)
 	for folder in $(abspath $^); do PYTHONPATH=$$folder $(PYTEST) tests -m quick || exit; done
 
+# The wheel is built here too, by the oldest setuptools, as transformers brings it a plugin.
 # pytest would look for the newest huggingface_hub's plugin in the old one, and fail.
 test-transformers: .venv/oldest-transformers
-	PYTHONPATH=$(abspath $<) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist tests/hf
+	PYTHONPATH=$(abspath $<) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist \
+		tests/hf tests/test_layout.py
+
+# What bears on the other libraries, with each at its lower bound.
+test-oldest: .venv/oldest .venv/triton-$(firstword $(OTHER_TRITONS))
+	PYTHONPATH=$(abspath $<):$(abspath $(word 2,$^)) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(PYTEST) -p xdist -p nbval.plugin $(NBVAL) $(TESTS_OF_OLDEST) -m "not more_architectures"
 
 # The built site in a real browser. Needs Chromium on the PATH.
 test-site: book
@@ -78,6 +96,11 @@ $(INSTALLED): requirements.txt pyproject.toml
 
 .venv/oldest-transformers: | $(INSTALLED)
 	$(BIN)/pip install --no-deps --upgrade --target $@.partial $(OLDEST_TRANSFORMERS)
+	mv $@.partial $@
+
+.venv/oldest: pyproject.toml | $(INSTALLED)
+	rm -rf $@ $@.partial
+	$(BIN)/pip install --no-deps --target $@.partial $(OLDEST) $(NEEDED_BY_OLDEST)
 	mv $@.partial $@
 
 # Jupyter Book runs a chapter again when its cells change. Chapters also show the package's

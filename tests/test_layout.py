@@ -1,10 +1,12 @@
 """Rules about the repository and the installed package."""
 
 import ast
+import re
 import shutil
 import zipfile
 
 import pytest
+from packaging.version import Version
 
 from tests.helpers import ROOT, run_python
 
@@ -30,6 +32,18 @@ def test_every_function_but_a_kernel_is_annotated():
             ):
                 missing.append(f"{path.name}:{node.name}")
     assert missing == []
+
+
+def test_each_lower_bound_is_a_version_that_make_installs():
+    makefile, requirements, project = (
+        (ROOT / name).read_text() for name in ("Makefile", "requirements.txt", "pyproject.toml")
+    )
+    pins = re.findall(r"([\w-]+)==(\d[\w.]*)", makefile + requirements)
+    pins.append(("triton", re.search(r"OTHER_TRITONS := (\S+)", makefile)[1]))
+    tested = {(name, Version(version)) for name, version in pins}
+    bounds = re.findall(r'"([\w-]+)>=([\d.]+)', project)
+    assert len(bounds) > 10
+    assert [(name, low) for name, low in bounds if (name, Version(low)) not in tested] == []
 
 
 def test_the_wheel_runs_ops_and_has_its_records(tmp_path):

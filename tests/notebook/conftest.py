@@ -1,3 +1,5 @@
+import atexit
+
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
@@ -7,7 +9,10 @@ from traitlets.config import Config
 @pytest.fixture
 def shell(monkeypatch, tmp_path):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    yield InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
+    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
+    # Each shell would collect the garbage as Python exits, and hundreds take minutes.
+    atexit.unregister(shell.atexit_operations)
+    yield shell
     InteractiveShell.clear_instance()
 
 

@@ -62,7 +62,7 @@ def test_shuffles_leave_every_thread_with_the_sum(shown):
 
 def test_only_runs_of_real_tokens_attend(shown):
     mask = torch.tensor([[0, 1, 1], [0, 0, 0], [1, 1, 0]])
-    assert _texts(shown(nb.draw_padding, mask)).count("attend") == 2
+    assert _texts(shown(nb.draw_padding, mask)).count("first call") == 2
     with pytest.raises(ValueError, match="only at the ends"):
         nb.draw_padding(torch.tensor([[1, 0, 1]]))
 

@@ -52,7 +52,7 @@ def _one_element_by_a_fill(x, y, out):
     "cheat",
     [
         lambda x, y, out: np.add(x.numpy(), y.numpy(), out=out.numpy()),
-        lambda x, y, out: np.add(np.asarray(x), np.asarray(y), out=np.from_dlpack(out)),
+        lambda x, y, out: np.add(np.asarray(x), np.asarray(y), out=np.asarray(out)),
         lambda x, y, out: vector_add(torch.tensor(x.tolist()), y, out),
         _in_a_thread,
         _by_address,

@@ -1,7 +1,7 @@
 """Explains the errors that stop an answer before it has finished."""
 
 import contextlib
-import site
+import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,8 +40,7 @@ _WHY_IT_WAS_STOPPED = {
 # Any library can be running when the time is up, since some hook themselves into Python.
 _LIBRARIES = (
     str(Path(contextlib.__file__).parent),
-    *site.getsitepackages(),
-    site.getusersitepackages(),
+    *(folder for folder in sys.path if folder and any(Path(folder).glob("*.dist-info"))),
     str(Path(__file__).parent / "_"),
 )
 
