@@ -8,6 +8,7 @@ import signal
 import warnings
 
 import torch
+from triton.runtime.jit import mangle_type
 
 from kernelbook.interpreter._speed import speed_up_interpreter
 from kernelbook.interpreter.corrections import CORRECTIONS, needed_corrections
@@ -74,7 +75,7 @@ def passes(checks, corrections):
             correction()
         warnings.simplefilter("error")
         for check in checks:
-            signal.setitimer(signal.ITIMER_VIRTUAL, 1)  # one of the faults is an endless loop
+            signal.setitimer(signal.ITIMER_VIRTUAL, 2)  # one of the faults is an endless loop
             _run(check)
         status = 0
     finally:
@@ -84,7 +85,8 @@ def passes(checks, corrections):
 def main():
     assert not INTERPRETING
     torch.set_num_threads(1)
-    recorded()  # once, and not in each fork
+    recorded()  # these two are slow only the first time, so that is not left to each fork
+    mangle_type(0)
     needed = needed_corrections()
     assert passes(CHECKS.values(), needed)
     for correction in CORRECTIONS:

@@ -67,7 +67,8 @@ def update_through_descriptors() -> None:
         builder.create_atomic_rmw(op, pointers, values, mask, ir.MEM_SEMANTIC.RELAXED, None)
 
     InterpreterBuilder.create_descriptor_reduce = reduce
-    TritonSemantic._has_native_tma = lambda semantic: True
+    has_tma = TritonSemantic._has_native_tma  # which asks the GPU's driver
+    TritonSemantic._has_native_tma = lambda x: type(x.builder) is InterpreterBuilder or has_tma(x)
 
 
 def pad_bf16_with_nan() -> None:

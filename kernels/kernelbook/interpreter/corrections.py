@@ -20,7 +20,7 @@ from kernelbook.interpreter import (
 )
 from kernelbook.interpreter._speed import speed_up_interpreter
 
-# A correction wraps those above it.
+# None means that every version needs it. They are applied in order, so one may wrap another.
 CORRECTIONS: dict[Callable[[], None], tuple[int, int] | None] = {
     _launches.interpret_functions_defined_earlier: None,
     _launches.give_scalars_their_types: None,

@@ -161,7 +161,10 @@ def run_without_searching(tuner: Autotuner, *args: Any, **kwargs: Any) -> None:
 
 
 # The interpreter swaps the functions in these for its own, and does not put all of them back.
-LANGUAGE = (tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base)
+LANGUAGE = (
+    *(tl, tl.core, tl.math),
+    *(tl.tensor, tl.dtype, tl.constexpr, tl.condition, tl.core.tensor_descriptor_base),
+)
 _LANGUAGE_BEFORE_ANY_LAUNCH = [(namespace, dict(vars(namespace))) for namespace in LANGUAGE]
 
 
