@@ -20,6 +20,7 @@ from tests.hf.models import (
     tiny,
     tokens,
     transformers,
+    twins,
 )
 
 MASKS = {
@@ -298,3 +299,48 @@ def test_loading_with_our_attentions_name_honours_whatever_mask_is_asked_for(fam
     for inputs in ({}, {"attention_mask": MASKS["right"][:2]}, packed):
         with torch.no_grad():
             assert_same(ours(ids, **inputs).logits, stock(ids, **inputs).logits)
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_generating_after_padding_on_the_right_starts_no_document(use_cache):
+    ids, options = tokens(2, 6), {"max_new_tokens": 3, "do_sample": False, "use_cache": use_cache}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    expected, actual = (
+        torch.stack(m.generate(ids, attention_mask=mask_of("111100", "111111"), **options).logits)
+        for m in _twins()
+    )
+    assert_same(actual, expected)
+
+
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+def test_prompt_tuning_shows_every_document_the_prompt_and_no_other_document():
+    peft, models = pytest.importorskip("peft"), []
+    for model in _twins():
+        torch.manual_seed(1)
+        tuning = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        models.append(peft.get_peft_model(model, tuning))
+    (stock, patched), ids = models, tokens(1, 7)
+    assert_same_step(stock, patched, **labelled(ids), cu_seq_lens_q=[0, 7])
+    actual = patched(ids, cu_seq_lens_q=_row(0, 4, 7)).logits
+    assert_same(actual[:, :7], stock(ids[:, :4]).logits)
+    assert_same(actual[:, 7:], stock(ids, mask_of("0000111")).logits[:, 7:])
+
+
+@pytest.mark.parametrize("mask", [None, MASKS["both"][:2]], ids=["no mask", "padded"])
+def test_a_hook_may_edit_the_mask(mask):
+    def hide_a_key(module, args, kwargs):
+        seen = kwargs["attention_mask"]
+        if seen is None:
+            seen = torch.ones(2, 1, 9, 9, dtype=torch.bool, device=DEVICE).tril()
+        return args, kwargs | {"attention_mask": seen & (torch.arange(9, device=DEVICE) != 3)}
+
+    models = _twins()
+    for model in models:
+        model.model.layers[0].self_attn.register_forward_pre_hook(hide_a_key, with_kwargs=True)
+    _assert_same_everywhere(*models, **labelled(tokens()), attention_mask=mask)
+
+
+def test_one_position_for_a_whole_row_and_labels_of_one_byte():
+    ids, stock, patched = tokens(), *twins()
+    inputs = {"position_ids": _row(2, 5).T, "shift_labels": ids.to(torch.uint8)}
+    assert_same_step(stock, patched, **labelled(ids), **inputs)

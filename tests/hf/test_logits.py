@@ -77,7 +77,16 @@ def _first_read_with_no_gradient(output):
     return (output.logits / scale).square().mean()
 
 
+def _first_read_for_inference(output):
+    with torch.inference_mode():
+        output.logits.argmax(-1)
+    return output.loss + output.logits.square().mean()
+
+
 LOSSES = {
+    "first read for inference": _first_read_for_inference,
+    "under vmap": lambda out: torch.vmap(lambda row: row.square().mean())(out.logits).sum(),
+    "rounded and widened": lambda out: out.logits.to(torch.bfloat16).float().square().mean(),
     "beside the model's": lambda out: out.loss + out.logits.logsumexp(-1).square().mean(),
     "in place of the model's": lambda out: out["logits"][:, :-1].float().square().mean(),
     "from a copy": lambda out: out[1].clone().to(torch.float64).sin().mean(),
@@ -106,17 +115,56 @@ def test_logits_that_are_read_after_the_step_are_from_before_it():
     assert_same(results[1], results[0])
 
 
-def test_they_leave_torch_as_any_tensor_does():
-    ids = tokens(1, 3)
-    stock, patched = _twins()
+def _saved_and_loaded(x):
+    torch.save(x.detach(), file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def _double(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+WAYS_OUT = {
+    "tolist": lambda x: torch.tensor(x.tolist()),
+    "numpy": lambda x: torch.from_numpy(x.numpy(force=True)),
+    "save": _saved_and_loaded,
+    "torch.tensor": torch.tensor,
+    "as_tensor": lambda x: torch.as_tensor(x, dtype=torch.float64),
+    "as integers": lambda x: x.to(torch.int32),
+    "TorchScript": lambda x: torch.jit.script(_double)(x),
+}
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct", "ignore:.*torch.jit.script")
+@pytest.mark.parametrize("way", WAYS_OUT.values(), ids=WAYS_OUT)
+def test_every_way_of_reading_them_gives_the_values(way):
+    inputs = labelled(tokens(1, 3))
+    expected, actual = (way(model(**inputs).logits) for model in _twins())
+    assert torch.equal(actual, expected)
+
+
+@pytest.mark.parametrize("return_dict", [True, False])
+def test_with_no_labels_they_are_an_ordinary_tensor(return_dict):
+    ids = tokens()
+    expected, actual = (model(ids, return_dict=return_dict)[0] for model in _twins())
+    assert type(actual) is torch.Tensor
+    assert torch.equal(actual, expected)
+
+
+def test_later_changes_to_their_factors_never_show():
+    (stock, patched), inputs = _twins(), labelled(tokens())
+    expected = stock(**inputs).logits
+    output = patched(**inputs, output_hidden_states=True)
+    patched.requires_grad_(False)
+    frozen = patched(**inputs).logits
     with torch.no_grad():
-        expected, file = stock(ids).logits, io.BytesIO()
-        assert patched(ids).logits.tolist() == expected.tolist()
-        assert (patched(ids).logits.cpu().numpy() == expected.cpu().numpy()).all()
-        assert repr(patched(ids).logits) == repr(expected)
-        assert torch.equal(copy.deepcopy(patched(ids).logits), expected)
-        torch.save(patched(ids).logits, file)
-    assert torch.equal(torch.load(io.BytesIO(file.getvalue())), expected)
+        teachers = patched(**inputs).logits
+        output.hidden_states[-1].zero_()
+        patched.lm_head.weight.mul_(2)
+    assert torch.equal(output.logits, expected)
+    assert torch.equal(teachers, expected)
+    with pytest.raises(RuntimeError, match="frozen weight has changed"):
+        frozen.sum()
 
 
 @pytest.mark.parametrize("options", [{"return_dict": False}, {"logits_to_keep": 4}], ids=str)
@@ -184,17 +232,20 @@ def _compiled(function, **options):
     return torch.compile(function, backend="inductor" if ON_GPU else "aot_eager", **options)
 
 
+@pytest.mark.parametrize("has_labels", [False, True])
 @pytest.mark.parametrize("model_too", [False, True])
-def test_a_compiled_loss_takes_the_logits_and_compiles_once(model_too):
+def test_a_compiled_loss_takes_the_logits_and_compiles_once(model_too, has_labels):
     def loss(logits):
         return logits.float().logsumexp(-1).square().mean()
 
     (stock, patched), ids = _twins(use_cache=False), tokens()
-    compiled, model = _compiled(loss, fullgraph=True), _compiled(patched) if model_too else patched
+    inputs = labelled(ids) if has_labels else {"input_ids": ids}
+    compiled = _compiled(loss, fullgraph=model_too or not has_labels)
+    model = _compiled(patched, fullgraph=True) if model_too else patched
     expected = _gradients(stock, loss(stock(ids).logits))
     for stance in ("default", "fail_on_recompile"):
         with torch.compiler.set_stance(stance):
-            assert_same(_gradients(patched, compiled(model(ids).logits)), expected)
+            assert_same(_gradients(patched, compiled(model(**inputs).logits)), expected)
 
 
 def test_an_autograd_function_inside_the_compiled_step():
@@ -206,7 +257,7 @@ def test_an_autograd_function_inside_the_compiled_step():
 
 def test_an_autograd_function_after_a_compiled_model_cannot_lose_its_gradient():
     (stock, patched), ids = _twins(use_cache=False), tokens()
-    logits = _compiled(patched)(ids).logits
+    logits = _compiled(patched)(**labelled(ids)).logits
     with pytest.raises(RuntimeError, match=r"Pass logits.contiguous\(\)"):
         _Square.apply(logits)
     actual = _gradients(patched, _Square.apply(logits.contiguous()))
@@ -214,7 +265,7 @@ def test_an_autograd_function_after_a_compiled_model_cannot_lose_its_gradient():
 
 
 def test_a_copy_made_with_no_gradient_has_none():
-    logits = _twins()[1](tokens()).logits
+    logits = _twins()[1](**labelled(tokens())).logits
     with torch.no_grad():
         copied = logits.clone()
     assert not (copied + 1).requires_grad

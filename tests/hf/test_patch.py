@@ -1,8 +1,10 @@
 """What `patch` changes, what it leaves alone, and what it refuses."""
 
 import copy
+import gc
 import inspect
 import io
+import weakref
 from types import MethodType
 
 import pytest
@@ -204,7 +206,7 @@ def test_our_kernels_run_whichever_way_the_mode_is_switched():
     had_hub_kernels = model.use_kernels
     report = hf.patch(model)
     for switch in (model.train, model.eval, model.train):
-        with torch.no_grad(), counting_launches() as counts:
+        with counting_launches() as counts:
             switch()(ids, labels=ids)
         assert counts == {"rms_norm": 3, "rope": 1, "swiglu": 1, "attention": 1, "cross_entropy": 1}
     assert report.last_call().ran == report.replaced
@@ -329,10 +331,47 @@ def test_the_last_call_is_the_only_one_reported():
     model(ids, torch.ones(1, 1, 4, 4, dtype=torch.bool, device=ids.device))
     last = report.last_call()
     assert last.skipped["attention"] == {"model.layers.0.self_attn": "its mask is a matrix"}
-    assert last.skipped["loss"] == {"the model": "it was not called"}
+    assert not last.ran["loss"]
+    assert last.skipped["loss"]["lm_head"] == "there was no loss to fuse it with"
     assert "rope       left as it was" in str(last)
 
 
 @pytest.mark.gpu
 def test_a_model_that_is_left_on_the_cpu_takes_the_stock_path():
     assert_same_step(*(model.cpu() for model in twins()), **labelled(tokens().cpu()))
+
+
+@either_origin
+def test_unpatch_reaches_the_copies_that_peft_has_made():
+    peft, model = pytest.importorskip("peft"), tiny()
+    hf.patch(model)
+    lora = peft.LoraConfig(
+        target_modules=["q_proj"], modules_to_save=["lm_head"], layer_replication=[(0, 1), (0, 1)]
+    )
+    model = peft.get_peft_model(model, lora)
+    hf.unpatch(model)
+    with counting_launches() as counts:
+        assert type(model(**labelled(tokens(1, 4))).logits) is torch.Tensor
+    assert not counts
+
+
+def test_a_report_does_not_keep_its_model_and_an_unpatched_one_is_freed_at_once():
+    model = tiny()
+    report, weight = hf.patch(model), weakref.ref(model.lm_head.weight)
+    assert _pickled(report) == report
+    gc.collect()  # of what loading left behind
+    hf.unpatch(model)
+    del model
+    assert weight() is None
+    with pytest.raises(RuntimeError, match="has been undone"):
+        report.last_call()
+
+
+def test_forward_mode_derivatives_take_the_stock_path():
+    models, embeds = twins(), torch.randn(1, 4, 32, device=tokens().device)
+    tangents, dual = [], torch.autograd.forward_ad
+    for model in models:
+        with dual.dual_level(), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            logits = model(inputs_embeds=dual.make_dual(embeds, embeds.cos())).logits
+            tangents.append(dual.unpack_dual(logits).tangent)
+    assert_same(tangents[1], tangents[0])

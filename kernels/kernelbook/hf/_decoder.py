@@ -1,31 +1,34 @@
 """The two methods through which a call enters a patched model's stack of layers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernelbook.hf.attention import NAME
-from kernelbook.hf.documents import Batch
+from kernelbook.hf.documents import Batch, may_look_at
 from kernelbook.hf.layout import Layout
-from kernelbook.hf.replacement import Replacement
+from kernelbook.hf.replacement import Replacement, is_fsdps
 
 _FIRST_ARGUMENTS = ("input_ids", "attention_mask", "position_ids")
 
 
-def decoder_forward(this: Replacement, *args: Any, **kwargs: Any) -> Any:
+def decoder_forward(
+    on_each_call: Callable[[], None], this: Replacement, /, *args: Any, **kwargs: Any
+) -> Any:
     """Tells the mask function about documents, which transformers does only for a call that has
     neither a mask nor a cache."""
-    this.op()  # makes the report forget the call before this one
-    named = dict(zip(_FIRST_ARGUMENTS, args, strict=False)) | kwargs
-    if this.module.config._attn_implementation != NAME or (batch := _batch_of(named)) is None:
+    on_each_call()
+    decoder, named = this.module, dict(zip(_FIRST_ARGUMENTS, args, strict=False)) | kwargs
+    if decoder.config._attn_implementation != NAME or (batch := _batch_of(decoder, named)) is None:
         return this.stock(*args, **kwargs)
     if len(args) > 1:
         return this.stock(args[0], batch, *args[2:], **kwargs)
     return this.stock(*args, **kwargs | {"attention_mask": batch})
 
 
-def _batch_of(named: dict[str, Any]) -> Batch | None:
+def _batch_of(decoder: Any, named: dict[str, Any]) -> Batch | None:
     """None if the caller's own mask has the last word."""
     tokens, mask = named.get("input_ids"), named.get("attention_mask")
     tokens = named.get("inputs_embeds") if tokens is None else tokens
@@ -34,12 +37,34 @@ def _batch_of(named: dict[str, Any]) -> Batch | None:
         mask = made.batch.mask  # `generate` made it for a static cache, and without the positions
     if tokens is None or not (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)):
         return None
-    # A paged cache keeps its sequences apart itself.
-    positions = None if named.get("kernelbook_cache") is not None else named.get("position_ids")
-    if mask is None:
-        return Batch(None, positions, named.get("cu_seq_lens_q"), tokens.shape[:2])
-    mask = mask.to(tokens.device, torch.bool)
-    return Batch(mask, positions, named.get("cu_seq_lens_q"), (len(mask), mask.shape[1]))
+    shape = tokens.shape[:2] if mask is None else mask.shape
+    mask = None if mask is None else mask.to(tokens.device, torch.bool)
+    if named.get("kernelbook_cache") is not None:  # it keeps its sequences apart itself
+        return Batch(mask, None, None, shape)
+
+    positions, offsets, n_shared = named.get("position_ids"), named.get("cu_seq_lens_q"), 0
+    if positions is not None and positions.shape[-1] != tokens.shape[1]:
+        positions = None
+    if offsets is not None:
+        offsets = torch.as_tensor(offsets, device=tokens.device).flatten()
+        # Prompt tuning puts embeddings in front, drops the positions, and leaves the offsets.
+        was_prompted = positions is None and named.get("input_ids") is None and len(tokens) == 1
+        if was_prompted and mask is None and may_look_at(offsets):
+            n_shared = max(0, tokens.shape[1] - int(offsets[-1]))
+            offsets = torch.where(offsets > 0, offsets + n_shared, 0)
+    return Batch(mask, positions, offsets, shape, n_shared, _mask_is_watched(decoder))
+
+
+def _mask_is_watched(decoder: Any) -> bool:
+    """The layers get it by keyword, so only a hook that takes keywords can see it."""
+    for block in decoder.layers:
+        for module in (block, block.self_attn):
+            if module._forward_hooks_with_kwargs:
+                return True
+            for key in module._forward_pre_hooks_with_kwargs:
+                if not is_fsdps(module._forward_pre_hooks[key]):
+                    return True
+    return False
 
 
 def init_continuous_batching(model: Any, stock_name: str, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -12,7 +13,7 @@ from kernelbook.hf import _decoder, attention, layers, loss
 from kernelbook.hf._own_ops import op_for
 from kernelbook.hf._report import Report
 from kernelbook.hf._support import family_of, find_model, norms_of, obstacle
-from kernelbook.hf.replacement import NOT_CALLED, Replacement, Site
+from kernelbook.hf.replacement import NOT_CALLED, Replacement, Site, replacement_of
 
 Switch = bool | Callable[..., Any]
 _ATTRIBUTE = "_kernelbook_patch"
@@ -47,7 +48,7 @@ def patch(
     unpatch(model)
     applied = vars(model)[_ATTRIBUTE] = _Patch(model, ops)
     replaced = {kernel: tuple(sites) for kernel, sites in applied.sites.items()}
-    return Report(type(model).__name__, replaced, applied.outcomes)
+    return Report(type(model).__name__, replaced, weakref.WeakMethod(applied.outcomes))
 
 
 def unpatch(model: Module) -> None:
@@ -62,17 +63,17 @@ class _Patch:
     def __init__(self, model: Any, ops: dict[str, Any]) -> None:
         self.model, self.family = model, family_of(model)
         self.stock_attention = model.config._attn_implementation
-        self.added: list[tuple[Module, str, Any]] = []  # attributes, other than forwards
-        self.was_compiled = self.is_undone = False
+        self.added: dict[str, Any] = {}  # the attributes that the model was given
+        self.hooks: list[Any] = []
+        self.was_compiled = False
         # transformers puts the Hub's kernels back at each train() and eval(), over any others.
         self.had_hub_kernels = model.use_kernels and any(map(ops.get, ("norms", "rope", "swiglu")))
         if self.had_hub_kernels:
             _use_hub_kernels(model, False)
 
-        self._add(model, "_replicate_for_data_parallel", _refuse_data_parallel)
-        self.decoder = Replacement(
-            model.base_model, _decoder.decoder_forward, self.forget_last_call, self.family
-        )
+        self._add("_replicate_for_data_parallel", _refuse_data_parallel)
+        entry = functools.partial(_decoder.decoder_forward, self.forget_last_call)
+        Replacement(model.base_model, entry, None, self.family)
         names = {module: name or "the model" for name, module in model.named_modules()}
         self.sites = {
             kernel: {names[module]: site for module, site in self._apply(kernel, op)} if op else {}
@@ -97,10 +98,11 @@ class _Patch:
                 self._choose_our_attention()
                 sites = [attention.AttentionSite(op, self.stock_attention) for _ in attentions]
                 for module, site in zip(attentions, sites, strict=True):
-                    self._add(module, "_kernelbook_attention", site)
+                    vars(module)[attention.SITE] = site
                 return list(zip(attentions, sites, strict=True))
         whole = Site(op)
-        self._add(model, "_loss_function", functools.partial(loss.causal_lm_loss, whole))
+        self._add("_loss_function", functools.partial(loss.causal_lm_loss, whole))
+        self.hooks.append(model.register_forward_hook(loss.read_if_there_is_no_loss))
         heads = [] if loss.more_than_a_product(model.lm_head) else [model.lm_head]
         return [*replace(heads, loss.head_forward), (model, whole)]
 
@@ -115,51 +117,52 @@ class _Patch:
         model.set_attn_implementation(attention.NAME)
         stock = "sdpa" if self.stock_attention == attention.NAME else self.stock_attention
         batching = functools.partial(_decoder.init_continuous_batching, model, stock)
-        self._add(model, "init_continuous_batching", batching)
+        self._add("init_continuous_batching", batching)
 
-    def _add(self, module: Module, name: str, value: Any) -> None:
-        vars(module)[name] = value
-        self.added.append((module, name, value))
+    def _add(self, name: str, value: Any) -> None:
+        vars(self.model)[name] = self.added[name] = value
 
     def undo(self) -> None:
-        self.is_undone = True
-        for site in [self.decoder, *self._all_sites()]:
-            if isinstance(site, Replacement):
-                site.remove()
-        for module, name, value in self.added:
-            if vars(module).get(name) is value:  # or its owner has set another since
-                del vars(module)[name]
-        if self.model.config._attn_implementation == attention.NAME:
-            self.model.config._attn_implementation = self.stock_attention
+        # PEFT may have copied a patched module since, so the model is searched as it is now.
+        for module in self.model.modules():
+            if replacement := replacement_of(module):
+                replacement.remove()
+            vars(module).pop(attention.SITE, None)
+            config = vars(module).get("config")
+            if getattr(config, "_attn_implementation", None) == attention.NAME:
+                module.config._attn_implementation = self.stock_attention
+        for name, value in self.added.items():
+            if vars(self.model).get(name) is value:  # or its owner has set another since
+                del vars(self.model)[name]
+        for hook in self.hooks:
+            hook.remove()
         if self.had_hub_kernels:
             _use_hub_kernels(self.model, True)
 
-    def _all_sites(self) -> list[Site]:
-        return [site for sites in self.sites.values() for site in sites.values()]
-
     def forget_last_call(self) -> None:
         self.was_compiled = torch.compiler.is_compiling()
-        if not self.was_compiled:
-            for site in self._all_sites():
+        for sites in () if self.was_compiled else self.sites.values():
+            for site in sites.values():
                 site.why_not = NOT_CALLED
 
     def outcomes(self) -> dict[str, dict[str, str | None]]:
+        modules = dict(self.model.named_modules())
         found = {
-            kernel: {name: self._outcome(site) for name, site in sites.items()}
+            kernel: {name: self._outcome(site, modules.get(name)) for name, site in sites.items()}
             for kernel, sites in self.sites.items()
         }
         if found["loss"] and (why := loss.more_than_a_product(self.model.lm_head)):
             found["loss"]["lm_head"] = why
+        elif found["loss"].get("lm_head", "") is None and found["loss"]["the model"]:
+            found["loss"]["lm_head"] = "there was no loss to fuse it with"
         return found
 
-    def _outcome(self, site: Site) -> str | None:
-        if self.is_undone:
-            return "this patch has been undone"
+    def _outcome(self, site: Site, module_now: Module | None) -> str | None:
         if self.was_compiled:
             return "unknown, as a compiled graph keeps no notes"
         if site.why_not != NOT_CALLED or not isinstance(site, Replacement):
             return site.why_not
-        if site.is_in_place() and site.module in self.model.modules():
+        if site.is_in_place() and site.module is module_now:
             return NOT_CALLED
         return "it or its forward has been replaced: patch the model again"
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,20 @@ class Report:
 
     model: str
     replaced: Mapping[str, tuple[str, ...]]
-    _outcomes: Callable[[], dict[str, dict[str, str | None]]] = field(default=dict, compare=False)
+    # A weak reference, so that keeping a report does not keep its model.
+    _outcomes: Callable[[], Any] | None = field(default=None, compare=False)
+
+    def __reduce__(self) -> tuple:
+        return Report, (self.model, self.replaced)
 
     def last_call(self) -> LastCall:
         """Which kernels really ran when the model was last called, and why any did not."""
-        outcomes = self._outcomes().items()
+        ask = self._outcomes and self._outcomes()
+        if ask is None:
+            raise RuntimeError(
+                "This report's patch has been undone or replaced, or its model is gone."
+            )
+        outcomes = ask().items()
         return LastCall(
             {kernel: tuple(n for n, why in found.items() if not why) for kernel, found in outcomes},
             {kernel: {n: why for n, why in found.items() if why} for kernel, found in outcomes},

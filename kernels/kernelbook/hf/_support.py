@@ -6,6 +6,7 @@ from torch.nn import Module
 
 from kernelbook.hf.attention import NAME
 from kernelbook.hf.families import FAMILIES, Family
+from kernelbook.hf.layers import is_silu
 from kernelbook.hf.loss import causal_lm_loss
 from kernelbook.hf.replacement import current_forward
 from kernelbook.ops.attention._table import LARGEST_HEAD
@@ -93,7 +94,7 @@ def obstacle(model: Any, kernel: str) -> str | None:
             if foreign := _foreign(model, mlps, "MLP"):
                 return foreign
             for mlp in mlps:
-                if type(mlp.act_fn).__name__ not in ("SiLU", "SiLUActivation"):
+                if not is_silu(mlp.act_fn):
                     return f"an MLP's act_fn is {mlp.act_fn!r}, not SiLU"
         case "attention":
             return _attention_obstacle(config, attentions)

@@ -19,6 +19,7 @@ from kernelbook.ops.attention.dense import attention
 from kernelbook.ops.attention.varlen import attention_varlen
 
 NAME = "kernelbook"
+SITE = "_kernelbook_attention"  # the attribute in which a patched layer holds its AttentionSite
 
 
 class AttentionSite(Site):
@@ -41,10 +42,11 @@ def attention_forward(
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """Takes [batch, heads, length, head size], and returns [batch, length, heads, head size]."""
     # A model that was loaded with this implementation's name has not been patched.
-    site = getattr(module, "_kernelbook_attention", None) or AttentionSite(attention)
+    site = getattr(module, SITE, None) or AttentionSite(attention)
     layout, scale = attention_mask, options.get("scaling")
     offsets = options.get("cu_seq_lens_q")
     if isinstance(layout, Layout) and layout.batch.offsets is None and offsets is not None:
+        offsets = torch.as_tensor(offsets).flatten()
         layout = lay_out(layout.request, replace(layout.batch, offsets=offsets))
 
     why_not = _obstacle(module, q, k, v, layout, options)

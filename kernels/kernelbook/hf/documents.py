@@ -19,6 +19,8 @@ class Batch:
     positions: Tensor | None  # [rows or 1, new]
     offsets: Tensor | None  # cu_seq_lens_q
     shape: tuple[int, int]  # that a mask has, or would have
+    n_shared: int = 0  # tokens at the start that every document sees: a learned prompt
+    is_watched: bool = False  # by a hook, which must be shown a mask of the usual kind
     ndim = None  # transformers converts a mask of two dimensions, and passes on anything else
 
 
@@ -42,7 +44,11 @@ def document_starts(batch: Batch, real: Tensor) -> Tensor | None:
     values = positions_of(batch, real) if numbers is None else numbers
     before = values.gather(1, previous.clamp(min=0))
     # A jump forward leaves out part of a document. Only a position that fails to rise ends it.
-    restarts = values <= before if numbers is None else values != before
+    if numbers is None:
+        # After padding on the right, `generate` counts from 1 again, and means nothing by it.
+        restarts = (values <= before) & ((previous == columns - 1) | (values == 0))
+    else:
+        restarts = values != before
     starts = restarts & real & (previous >= 0)
     return None if may_look_at(starts) and not starts.any() else starts
 

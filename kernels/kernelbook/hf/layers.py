@@ -25,7 +25,7 @@ def norm_forward(this: Replacement, hidden_states: Tensor) -> Tensor:
 
 def mlp_forward(this: Replacement, x: Tensor) -> Tensor:
     mlp = this.module
-    if not this.runs(_changed(mlp) or more_than_silu(mlp.act_fn) or unreadable(x)):
+    if not this.runs(_changed(mlp) or _more_than_silu(mlp.act_fn) or unreadable(x)):
         return this.stock(x)
     gate, up = mlp.gate_proj(x), mlp.up_proj(x)
     if this.op is swiglu and _is_only_a_weight(mlp.down_proj):
@@ -33,8 +33,12 @@ def mlp_forward(this: Replacement, x: Tensor) -> Tensor:
     return mlp.down_proj(this.op(gate, up))
 
 
-def more_than_silu(activation: nn.Module) -> str | None:
-    if type(activation).__name__ not in ("SiLU", "SiLUActivation"):
+def is_silu(activation: nn.Module) -> bool:
+    return type(activation).__name__ in ("SiLU", "SiLUActivation")
+
+
+def _more_than_silu(activation: nn.Module) -> str | None:
+    if not is_silu(activation):
         return f"its act_fn is {type(activation).__name__}, not SiLU"
     if is_observed(activation):
         return "its act_fn has a hook, or a forward of its own"
@@ -111,6 +115,8 @@ def _rope_obstacle(layer: Any, args: tuple, kwargs: dict[str, Any]) -> str | Non
     cos, sin = kwargs["position_embeddings"]
     if cos.requires_grad or sin.requires_grad:
         return "its tables are being trained"
+    if cos.shape[1] != kwargs["hidden_states"].shape[1]:
+        return "its tokens share one position"
     return unreadable(kwargs["hidden_states"], cos)
 
 

@@ -70,6 +70,8 @@ def find_layout(*, attention_mask: Any = None, **request: Any) -> Layout | Tenso
     batch = attention_mask
     if not isinstance(batch, Batch):
         batch = Batch(attention_mask, None, None, (request["batch_size"], request["kv_length"]))
+    if batch.is_watched:
+        return lay_out(request, batch).as_matrix()
     if _is_plainly_causal(request, has_mask=attention_mask is not None):
         return lay_out(request, batch)
     if batch is attention_mask:
@@ -109,8 +111,8 @@ def lay_out(request: dict[str, Any], batch: Batch) -> Layout:
             keys, trimmed, may_be_padded = own, own, True
     layout = Layout(request, batch, keys=trimmed if starts is None else keys, starts=starts)
 
-    if starts is not None and not is_fresh:
-        return replace(layout, why_not="packed documents follow a filled cache")
+    if starts is not None and (batch.n_shared or not is_fresh):
+        return replace(layout, why_not="packed documents follow a filled cache or a learned prompt")
     if not may_be_padded or (may_look_at(keys) and keys.all()):
         return layout if starts is None else _packed(layout, starts)
     if not may_look_at(keys):
@@ -133,7 +135,7 @@ def _without_earlier_documents(
     cached = keys & is_cached
     how_far_back = cached.flip(1).cumsum(1).flip(1)
     first = positions_of(batch, queries).gather(1, queries.int().argmax(dim=1, keepdim=True))
-    # After padding on the right, `generate` counts from 1 again, and means nothing by it.
+    # As in `document_starts`, only a 0 is believed after padding.
     follows_padding = (is_cached & ~keys & (cached.cumsum(1) > 0)).any(dim=1, keepdim=True)
     is_trusted = queries.any(dim=1, keepdim=True) & ((first == 0) | ~follows_padding)
     return keys & ~(cached & (how_far_back > first) & is_trusted)
@@ -156,7 +158,7 @@ def _same_document(layout: Layout, keys: Tensor, starts: Tensor) -> Tensor:
             earlier = torch.arange(layout.batch.mask.shape[1], device=keys.device) < n_before
             n_before = (layout.batch.mask & earlier).sum(dim=1, keepdim=True)
         shares = first >= n_before
-    return keys[:, None] & (same | (shares[:, :, None] & (new < 0)))
+    return keys[:, None] & (same | (shares[:, :, None] & (new < layout.batch.n_shared)))
 
 
 def _packed(layout: Layout, starts: Tensor) -> Layout:

@@ -9,19 +9,10 @@ from torch import Tensor
 from torch._guards import CompileContext
 from torch.utils._pytree import tree_map_only
 
-_DESCRIPTIONS = (
-    "shape",
-    "dtype",
-    "device",
-    "ndim",
-    "layout",
-    "requires_grad",
-    "grad_fn",
-    "is_cuda",
-)
+_PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad_fn", "is_cuda")
 # What Accelerate, DDP and FSDP do to every tensor that a model returns. None of it needs values.
 _QUESTIONS = (
-    *(getattr(Tensor, name).__get__ for name in (*_DESCRIPTIONS, "_base", "is_nested")),
+    *(getattr(Tensor, name).__get__ for name in (*_PROPERTIES, "_base", "is_nested")),
     Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, torch.is_floating_point,
     Tensor.register_hook,
 )  # fmt: skip
@@ -34,27 +25,13 @@ class LazyLogits(Tensor):
     hidden: Tensor
     weight: Tensor
     computed: Tensor | None
-    is_in_autograd: bool  # or else only `hidden` and `weight` are
 
     def read(self) -> Tensor:
-        if self.computed is None:
-            if not self.is_in_autograd and _inside_an_autograd_function():
-                raise RuntimeError(
-                    "A compiled model's logits must be read before they go into an "
-                    "autograd.Function, or its gradient would be lost. Pass logits.contiguous()."
-                )
-            # Whoever reads first may want no gradient, and the next reader may.
-            with torch.enable_grad(), torch._C.DisableTorchFunctionSubclass():
-                self.computed = _Read.apply(self) if self.is_in_autograd else _product(self)
-        return self.computed
+        """An ordinary tensor, with the values and the way back for their gradient."""
+        raise NotImplementedError
 
-    def _copy(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tensor:
-        sample = self.hidden.new_empty([0] * self.ndim, dtype=self.dtype, device=self.device)
-        like = func(sample, *args, **kwargs)
-        if like is sample:
-            return self
-        stays_out = not self.is_in_autograd and _inside_an_autograd_function()  # DDP's does this
-        return lazy_logits(self.hidden, self.weight, like, in_autograd=not stays_out)
+    def _copy(self, like: Tensor) -> "LazyLogits":
+        return lazy_logits(self.hidden, self.weight, like)
 
     @classmethod
     def __torch_function__(
@@ -62,30 +39,129 @@ class LazyLogits(Tensor):
     ) -> Any:
         first: Any = args[0] if args else None
         kwargs = kwargs or {}
-        is_unread = isinstance(first, cls) and first.computed is None
+        is_unread = isinstance(first, LazyLogits) and first.computed is None
         if (is_unread and func in _QUESTIONS) or _the_compiler_is_asking():
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if is_unread and func in _COPIES:
-            return first._copy(func, args[1:], kwargs)
-        args, kwargs = tree_map_only(cls, cls.read, (args, kwargs))
+            sample = first.hidden.new_empty(
+                [0] * first.ndim, dtype=first.dtype, device=first.device
+            )
+            like = func(sample, *args[1:], **kwargs)
+            if like.dtype in (first.dtype, torch.float32):  # so nothing is rounded
+                return first if like is sample else first._copy(like)
+        args, kwargs = tree_map_only(LazyLogits, lambda x: x.read(), (args, kwargs))
         return func(*args, **kwargs)
 
 
-def lazy_logits(
-    hidden: Tensor, weight: Tensor, like: Tensor | None = None, *, in_autograd: bool = True
-) -> LazyLogits:
+def lazy_logits(hidden: Tensor, weight: Tensor, like: Tensor | None = None) -> LazyLogits:
     """`like` has the dtype and the device that they are to have."""
-    one_nan = (hidden if like is None else like).new_full((), torch.nan)
-    hollow = one_nan.expand(*hidden.shape[:-1], weight.shape[0])
-    # For an output that is in autograd, a compiled graph makes a gradient of zeros, at full size.
-    in_autograd = in_autograd and not torch.compiler.is_compiling()
-    logits = (
-        _Unread.apply(hidden, weight, hollow) if in_autograd else hollow.as_subclass(LazyLogits)
-    )
+    like = hidden if like is None else like
+    if torch.compiler.is_compiling():
+        return _CompiledLogits.of(hidden, weight, like)
+    logits = _Unread.apply(hidden, weight, like.dtype, like.device)
     logits.hidden, logits.weight = hidden, weight
-    logits.computed, logits.is_in_autograd = None, in_autograd
     return logits
+
+
+def _product(logits: LazyLogits) -> Tensor:
+    with torch.autocast(logits.hidden.device.type, enabled=False):
+        return F.linear(logits.hidden, logits.weight).to(logits.device, logits.dtype)
+
+
+class _EagerLogits(LazyLogits):
+    """It has no memory. Ops that reach it from C++, as TorchScript's do, are given its values."""
+
+    version: int  # of the weight
+
+    def read(self) -> Tensor:
+        if self.computed is None:
+            # Whoever reads first may want no gradient, and the next reader may.
+            with torch.inference_mode(False), torch.enable_grad():
+                self.computed = _Read.apply(self)
+        return self.computed
+
+    def worked_out(self) -> Tensor:
+        if "_values_once_read" not in vars(self):
+            if self.weight._version != self.version:
+                raise RuntimeError(
+                    "lm_head's frozen weight has changed since these logits were asked for. Read "
+                    "them before you change it."
+                )
+            with torch.inference_mode(False), torch.no_grad():
+                self._values_once_read = _product(self)
+        return self._values_once_read
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(cls, cls.worked_out, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+
+class _Unread(torch.autograd.Function):
+    """Gives the logits their place in autograd's graph, where DDP and FSDP look for it at once."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, dtype: Any, device: Any) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        ctx.set_materialize_grads(False)
+        shape = (*hidden.shape[:-1], len(weight))
+        logits = Tensor._make_wrapper_subclass(_EagerLogits, shape, dtype=dtype, device=device)
+        logits.computed, logits.version = None, weight._version
+        return logits
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None, None
+        (hidden, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        grad = grad.to(hidden)
+        grad_hidden = grad @ weight if wanted[0] else None
+        grad_weight = grad.flatten(0, -2).T @ hidden.flatten(0, -2) if wanted[1] else None
+        return grad_hidden, grad_weight, None, None
+
+
+class _Read(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: _EagerLogits) -> Tensor:
+        return logits.worked_out().detach()  # a view could not be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+class _CompiledLogits(LazyLogits):
+    """What a compiled graph returns: one NaN, stretched to the shape, and outside autograd.
+
+    For an output that was inside it, the graph would make a gradient of zeros, at full size.
+    """
+
+    @staticmethod
+    def of(hidden: Tensor, weight: Tensor, like: Tensor) -> LazyLogits:
+        hollow = like.new_full((), torch.nan).expand(*hidden.shape[:-1], weight.shape[0])
+        logits = hollow.as_subclass(_CompiledLogits)
+        logits.hidden, logits.weight, logits.computed = hidden, weight, None
+        return logits
+
+    def read(self) -> Tensor:
+        if _inside_an_autograd_function():
+            raise RuntimeError(
+                "A compiled model's logits must be read before they go into an autograd.Function, "
+                "or its gradient would be lost. Pass logits.contiguous()."
+            )
+        if self.computed is None and torch.compiler.is_compiling():
+            with torch.enable_grad():
+                self.computed = _product(self)
+        elif self.computed is None:
+            with torch.inference_mode(False), torch.enable_grad():
+                self.computed = _product(self)
+        return self.computed
+
+    def _copy(self, like: Tensor) -> LazyLogits:
+        if _inside_an_autograd_function():  # as DDP's is, which copies each output
+            return self.of(self.hidden, self.weight, like)
+        return lazy_logits(self.hidden, self.weight, like)
 
 
 def _the_compiler_is_asking() -> bool:
@@ -97,38 +173,3 @@ def _inside_an_autograd_function() -> bool:
     if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
         return False
     return not torch._C._is_fwd_grad_enabled()  # which `no_grad` leaves on
-
-
-def _product(logits: LazyLogits) -> Tensor:
-    with torch.autocast(logits.hidden.device.type, enabled=False):
-        return F.linear(logits.hidden, logits.weight).to(logits.device, logits.dtype)
-
-
-class _Unread(torch.autograd.Function):
-    """Gives the logits their place in autograd's graph, where DDP and FSDP look for it at once."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, hollow: Tensor) -> Tensor:
-        ctx.save_for_backward(hidden, weight)
-        ctx.set_materialize_grads(False)
-        return Tensor._make_subclass(LazyLogits, hollow)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is None:
-            return None, None, None
-        (hidden, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
-        grad = grad.to(hidden)
-        grad_hidden = grad @ weight if wanted[0] else None
-        grad_weight = grad.flatten(0, -2).T @ hidden.flatten(0, -2) if wanted[1] else None
-        return grad_hidden, grad_weight, None
-
-
-class _Read(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: LazyLogits) -> Tensor:
-        return _product(logits).detach()  # a view could not be changed in place
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kernelbook.hf.logits import LazyLogits, lazy_logits
-from kernelbook.hf.replacement import Replacement, Site, current_forward, unreadable
+from kernelbook.hf.replacement import Replacement, Site, current_forward, is_fsdps, unreadable
 from kernelbook.ops.cross_entropy import cross_entropy
 from kernelbook.ops.linear_cross_entropy import linear_cross_entropy
 from kernelbook.packing import IGNORE_INDEX
@@ -23,10 +23,19 @@ def head_forward(this: Replacement, input: Tensor) -> Tensor:
     head = this.module
     if not this.runs(_why_logits_are_stored(head, input)):
         return this.stock(input)
-    weight = for_matmul(head.weight)
+    hidden, weight = for_matmul(input.clone()), for_matmul(head.weight)
     if weight is head.weight and _may_change(head):
         weight = weight.clone()  # for a reader of the logits who comes after the optimizer's step
-    return lazy_logits(for_matmul(input), weight)
+    return lazy_logits(hidden, weight)
+
+
+def read_if_there_is_no_loss(model: Any, inputs: Any, output: Any) -> Any:
+    """A forward hook. Whoever gave no labels wants the logits, and gets an ordinary tensor."""
+    if isinstance(output, tuple) and isinstance(output[0], LazyLogits):
+        return output[0].read(), *output[1:]
+    if isinstance(getattr(output, "logits", None), LazyLogits) and output.loss is None:
+        output.logits = output.logits.read()
+    return output
 
 
 def causal_lm_loss(
@@ -37,7 +46,7 @@ def causal_lm_loss(
     """With gradient accumulation, `num_items_in_batch` counts all the batches' labels together."""
     if shift_labels is None:
         shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    target = shift_labels.flatten().to(logits.device)
+    target = shift_labels.flatten().to(logits.device, torch.int64)
     reduction = "mean" if num_items_in_batch is None else "sum"
     options: dict[str, Any] = {"ignore_index": ignore_index, "reduction": reduction}
 
@@ -67,8 +76,10 @@ def more_than_a_product(head: Any) -> str | None:
 
 
 def _why_logits_are_stored(head: Any, hidden: Tensor) -> str | None:
-    if not head.training or hidden.ndim != 3 or hidden.shape[1] == 1:
+    if not (head.training and torch.is_grad_enabled()):
         return "the model is not training, so its logits are likely to be read"
+    if hidden.ndim != 3 or hidden.shape[1] == 1:
+        return "it was not given rows of several tokens"
     if _has_a_hook_on_its_output(head):
         return "it has a hook that expects the logits"
     if head.bias is not None or type(head.weight) is not nn.Parameter:
@@ -77,15 +88,13 @@ def _why_logits_are_stored(head: Any, hidden: Tensor) -> str | None:
 
 
 def _has_a_hook_on_its_output(layer: Any) -> bool:
-    """FSDP's hooks do not count: they only fetch and drop the weight."""
     everywhere = nn.modules.module
     tables = (
         layer._forward_hooks, layer._backward_hooks, layer._backward_pre_hooks,
         everywhere._global_forward_hooks, everywhere._global_backward_hooks,
         everywhere._global_backward_pre_hooks,
     )  # fmt: skip
-    owners = [getattr(hook, "__module__", "") for table in tables for hook in table.values()]
-    return any(not owner.startswith("torch.distributed.fsdp") for owner in owners)
+    return any(not is_fsdps(hook) for table in tables for hook in table.values())
 
 
 def _may_change(head: Any) -> bool:

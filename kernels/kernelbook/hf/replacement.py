@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import Module
 
 from kernelbook.hf.families import Family
 from kernelbook.runtime import INTERPRETING
 from kernelbook.runtime._checks import FLOAT_DTYPES
 
-NOT_CALLED = "it was not called"
+_MARK = "_kernelbook_replacement"
+NOT_CALLED = "it was not called, unless inside a compiled graph"
 
 
 class Site:
@@ -45,7 +47,7 @@ class Replacement(Site):
         name = forward_name(module)
         self._displaced = vars(module).get(name)
         self.__wrapped__ = getattr(module, name)  # where `inspect.signature` looks
-        vars(module)[name] = self
+        vars(module).update({name: self, _MARK: self})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.function is None:
@@ -65,10 +67,16 @@ class Replacement(Site):
         # Someone may have wrapped this since. It cannot be taken out of their wrapper, but it can
         # pass every call on.
         self.function, name = None, forward_name(self.module)
+        del vars(self.module)[_MARK]
         if self.is_in_place():
             del vars(self.module)[name]
             if self._displaced is not None or name != "forward":
                 vars(self.module)[name] = self._displaced or self.__wrapped__
+
+
+def replacement_of(module: Module) -> Replacement | None:
+    """Even if someone has wrapped it since."""
+    return vars(module).get(_MARK)
 
 
 def forward_name(module: Module) -> str:
@@ -89,6 +97,11 @@ def is_transformers_own(function: Any) -> bool:
     return (getattr(function, "__module__", None) or "").startswith("transformers.")
 
 
+def is_fsdps(hook: Any) -> bool:
+    """Its hooks only fetch and drop weights."""
+    return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
+
+
 def unreadable(*tensors: Tensor) -> str | None:
     """Why no kernel can take these, though torch's own ops can."""
     for tensor in tensors:
@@ -96,6 +109,8 @@ def unreadable(*tensors: Tensor) -> str | None:
             return f"it was given {tensor.dtype}"
         if not (tensor.is_cuda or (INTERPRETING and tensor.is_cpu)):
             return f"it was given a tensor on {tensor.device}"
-    if torch._C._are_functorch_transforms_active():
-        return "it was called under torch.func"
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "it was called under torch.func, or for forward-mode derivatives"
+    if torch.jit.is_tracing():
+        return "it was called under torch.jit.trace"
     return None

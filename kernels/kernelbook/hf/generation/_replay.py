@@ -25,10 +25,10 @@ _LIBRARIES = (
     "torch.", "transformers.", "kernels.", "peft.", "bitsandbytes.", "liger_kernel.", "kernelbook.",
 )  # fmt: skip
 # These do nothing while generating. They are left on a model that was once asked for its hidden
-# states, or set up for gradient checkpointing.
+# states, or set up for gradient checkpointing, or patched.
 _IDLE_HOOKS = {
     "transformers.utils.output_capturing", "transformers.modeling_utils",
-    "peft.peft_model", "peft.utils.other",
+    "peft.peft_model", "peft.utils.other", "kernelbook.hf.loss",
 }  # fmt: skip
 # What every module has is dealt with apart. The other two are for `generate`, and not the forward.
 _IGNORED = {*vars(Module()), "generation_config", "prepare_inputs_for_generation"}
