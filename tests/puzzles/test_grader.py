@@ -124,8 +124,6 @@ def test_a_stop_inside_a_library_quotes_the_line_of_the_answer(answer):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ("offsets < n\n", "offsets < n and offsets >= 0\n", "Use & and |"),
-        ("x + y", "max(x, y)", "a block has many"),
         ("x + y", "x + y if x > 0 else y + x", "tl.where for `if`"),
         ("@triton.jit\n", "", "no @triton.jit above it"),
         ("BLOCK: tl.constexpr", "BLOCK", "Is its parameter marked"),
@@ -190,6 +188,7 @@ def test_the_map_shows_where_the_wrong_elements_are():
     ("name", "changes"),
     [
         ("vector-add", {"block: int = 512": "block: int = 4096"}),
+        ("vector-add", {"offsets < n": "offsets >= 0 and not offsets >= n"}),
         # Programs that overlap, but agree.
         ("vector-add", {"arange(0, BLOCK)": "arange(0, 2 * BLOCK)"}),
         (

@@ -32,7 +32,7 @@ NO_CHAINS = pytest.mark.skipif(
         ("= 512", "= 2**21", "use more programs"),
         pytest.param(MASK, "0 <= offsets < n\n", "cannot be chained", marks=NO_CHAINS),
         pytest.param(MASK, "offsets < n & offsets >= 0\n", "brackets round each", marks=NO_CHAINS),
-        (MASK, "not offsets >= n\n", "~mask"),
+        (MASK, "offsets < n.to(tl.int64)\n", "Use tl.cast"),
         (MASK, "offsets < x_ptr.shape[0]\n", "Pass its sizes and strides"),
         (MASK, "n - offsets\n", "A mask is a comparison"),
         (LOAD, "x_ptr, mask=inside", "Add the offsets to the pointer"),

@@ -13,16 +13,12 @@ from kernelbook.inspection import CompileError, KernelError, OutOfBoundsError, T
 from kernelbook.interpreter.sources import sources_of
 from kernelbook.puzzles._deadline import TimeIsUp
 from kernelbook.puzzles._grade import Failure
-from kernelbook.puzzles._slips import slip_behind
+from kernelbook.puzzles._slips import SIZE_OF_ONE, slip_behind
 from kernelbook.puzzles._torch_guard import TorchOpRefused
 from kernelbook.puzzles._trials import Trial
 
 _ENDLESS = "An endless loop. Does the variable in its condition change on every turn?"
 _LENIENT = "The interpreter runs a kernel as Python, and accepts more than the compiler does."
-_ONE = (
-    "It compiles until a size is 1. Triton turns an integer argument of 1 into a plain constant, "
-    "which has no methods such as .to. Use tl.cast, or let the arithmetic convert it."
-)
 _WHY_IT_WAS_STOPPED = {
     "": ("It was stopped", _ENDLESS),
     "compiler": (
@@ -103,8 +99,8 @@ def as_failures(trial: Trial | None = None) -> Iterator[None]:
     except KernelError as error:
         raise Failure(str(error), slip_behind(str(error)) or "A mistake in that line.") from None
     except CompileError as error:
-        cause = _ONE if trial and trial.kind == "single" else slip_behind(str(error)) or _LENIENT
-        raise Failure(str(error), cause) from None
+        guess = SIZE_OF_ONE if trial and trial.kind == "single" else _LENIENT
+        raise Failure(str(error), slip_behind(str(error)) or guess) from None
     except TritonError as error:  # only a real launch gets this far
         raise Failure(
             str(error), "It does not compile or fit at this size. Does a block grow with the input?"

@@ -2,6 +2,12 @@
 
 import re
 
+SIZE_OF_ONE = (
+    "It compiles until a size is 1, or a stride. Triton turns an integer argument of 1 into a "
+    "plain constant, which has no methods such as .to. Use tl.cast, or let the arithmetic "
+    "convert it."
+)
+
 # Each pattern is sought in the error and its quoted lines. The first that is found wins.
 _PYTHON = {
     r"\n +(print|breakpoint)\(": (
@@ -14,7 +20,6 @@ _PYTHON = {
     r"no single truth value.*\n[^\n]*[<>]=? *\w+ *[<>]": (
         "Comparisons of blocks cannot be chained. Write (a <= i) & (i < b)."
     ),
-    r"no single truth value.*\bnot ": "To negate a mask, write ~mask.",
     r"no single truth value": "Python's conditions look at one value, and a block has many.",
     r"AST node type: (Break|Continue)|`return` statements inside": (
         "A kernel's loop cannot be left early. Work out its bounds first, or put its body under "
@@ -61,6 +66,7 @@ _LAUNCHES = {
     r"ModuleNotFoundError": "Check the spelling. A file of your own must lie beside the answer.",
 }
 _SIZES = {
+    r"(Program |does not compile).*'(int|constexpr)' object has no attribute 'to'": SIZE_OF_ONE,
     r"arange's arguments.*arange\( *(?!0 *,|start *= *0)": (
         "Both ends of tl.arange must be known when the kernel is compiled. Add the start "
         "afterwards: start + tl.arange(0, BLOCK)."
