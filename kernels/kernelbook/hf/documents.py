@@ -18,7 +18,7 @@ class Batch:
     mask: Tensor | None  # [rows, cached + new], true for a real token
     positions: Tensor | None  # [rows or 1, new]
     offsets: Tensor | None  # cu_seq_lens_q
-    shape: tuple[int, int]  # that a mask has, or would have
+    shape: tuple[int, ...]  # that a mask has, or would have
     n_shared: int = 0  # tokens at the start that every document sees: a learned prompt
     is_watched: bool = False  # by a hook, which must be shown a mask of the usual kind
     ndim = None  # transformers converts a mask of two dimensions, and passes on anything else
