@@ -60,6 +60,7 @@ parts:
       - file: docs/hopper
       - file: docs/hf
       - file: docs/generation
+      - file: docs/text
       - file: docs/kv-cache
       - file: docs/quantization
       - file: docs/interpreter

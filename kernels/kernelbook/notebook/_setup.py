@@ -50,5 +50,5 @@ def _run_interpreted(line: str, cell: str) -> None:
         )
     print(result.stdout, end="")
     if result.returncode:
-        cause = result.stderr or "no message. An out-of-bounds store can do that."
+        cause = result.stderr or "no message."
         raise RuntimeError(f"The cell ended with status {result.returncode}:\n{cause}")
