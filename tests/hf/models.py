@@ -15,8 +15,6 @@ from kernelbook.runtime import DEVICE
 
 transformers = pytest.importorskip("transformers")
 
-transformers.utils.logging.disable_progress_bar()
-
 FROM_A_CHECKPOINT = True
 either_origin = pytest.mark.usefixtures("_either_origin")
 
