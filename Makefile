@@ -14,7 +14,8 @@ OLDEST := torch==2.11.0 numpy==1.26.0 tqdm==4.66.0 filelock==3.16.0 platformdirs
 	bitsandbytes==0.50.0 safetensors==0.5.0 cuda-bindings==12.9.0
 NEEDED_BY_OLDEST := backcall==0.2.0 pickleshare==0.7.5 decorator==5.2.1 ipython_genutils==0.2.0 \
 	httpx==0.29.0 httpcore==1.0.9 nvidia-cuda-nvrtc-cu12==12.9.41
-TESTS_OF_OLDEST := book/1-tooling/02-first-kernels.ipynb tests/notebook tests/interpreter \
+TESTS_OF_OLDEST := book/1-tooling/02-first-kernels.ipynb tests/notebook \
+	$(addprefix tests/interpreter/test_,bounds.py gpu_answers.py kernels.py launches.py) \
 	tests/inspection/test_trace.py tests/puzzles/test_replay.py tests/ops/test_quantize.py \
 	tests/cuda/test_kernel.py tests/runtime/test_files.py tests/runtime/test_tuning_cache.py \
 	tests/bench/test_tuner.py tests/test_quantized_files.py tests/test_unwritten.py

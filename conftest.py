@@ -29,9 +29,13 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
-def _nothing_useful_in_new_memory(request):
+def _nothing_useful_in_new_memory(request, monkeypatch):
     """`check` sees to this itself. Here it also covers the tests that compare results by hand."""
     tests_kernels = request.path.parent.name in ("contract", "ops", "steps")
+    # Attention's workspace has spare room, so `check` calls it three times. That is slow in the
+    # interpreter, where only the tests that are marked for it try the other two fillers.
+    if tests_kernels and not ON_GPU and not request.node.get_closest_marker("every_filler"):
+        monkeypatch.setattr("kernelbook.testing._unwritten._LOWEST_AND_HIGHEST", ())
     with new_memory_filled() if tests_kernels else contextlib.nullcontext():
         yield
 

@@ -149,6 +149,7 @@ def test_leading_dimensions(entry):
 
 
 @every_op
+@pytest.mark.every_filler
 @pytest.mark.parametrize("shape", [(5, 37), (3, 16411)], ids=str)
 def test_writes_every_output_and_nothing_else(entry, shape):
     inputs = entry.inputs(*shape)

@@ -61,7 +61,7 @@ def test_two_steps_equal_the_stock_models(make, when, tmp_path):
         "output_dir": str(tmp_path / "run"), "max_steps": 2, "per_device_train_batch_size": 2,
         "learning_rate": 0.3, "optim": "sgd", "bf16": False, "logging_steps": 1,
         "save_strategy": "no", "report_to": [], "disable_tqdm": True, "use_cpu": not ON_GPU,
-        "dataloader_pin_memory": False,
+        "dataloader_pin_memory": False, "pad_to_multiple_of": 2,
     }  # fmt: skip
     results = []
     for patched in (False, True):

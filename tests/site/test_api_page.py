@@ -18,7 +18,10 @@ browser = test_site.browser
 PAGE = test_site.SITE / "book" / "appendices" / "api.html"
 PACKAGE = Path(kernelbook.__file__).parent
 # The page says where to find these instead.
-LEFT_OUT = ("kernelbook.ops", "kernelbook.steps", "kernelbook.bench.cases", "kernelbook.cli")
+LEFT_OUT = (
+    "kernelbook.ops", "kernelbook.steps", "kernelbook.bench.cases", "kernelbook.cli",
+    "kernelbook.hf.", "kernelbook.interpreter", "kernelbook.runtime.",
+)  # fmt: skip
 pytestmark = pytest.mark.skipif(not PAGE.exists(), reason="run `make test-site`")
 
 

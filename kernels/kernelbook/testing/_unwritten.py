@@ -19,6 +19,7 @@ _ALLOCATORS = {
     _aten.empty, _aten.empty_like, _aten.empty_strided, _aten.empty_permuted, _aten.new_empty,
     _aten.new_empty_strided, _aten.resize_,
 }  # fmt: skip
+_LOWEST_AND_HIGHEST = (0, 1)  # their places in `_extremes`
 _MOST_KEPT_BYTES = 2**30
 _settings: Any = torch.utils.deterministic
 # torch's switch is for the whole process, so the first user sets it and the last puts it back.
@@ -141,7 +142,7 @@ def check_call(judge: Callable[[Any], None], function: Callable[..., Any], *args
     filler_is_left = allocations.filler_is_left()
     judge(result)
     del result
-    for extreme in (0, 1) if filler_is_left else ():
+    for extreme in _LOWEST_AND_HIGHEST if filler_is_left else ():
         with new_memory_filled(), _Allocations(extreme):
             result = function(*args)
         try:
