@@ -17,7 +17,8 @@ def explain(actual: Tensor, exact: Tensor, where: tuple[int, ...], inputs: Seque
             cause += ", or from 0 / 0 or inf - inf"
         elif actual.dtype == torch.bool:
             return ""  # half of all wrong answers are True
-        return f" So are {count:,} of its {actual.numel():,} elements: perhaps {cause}."
+        share = f"{count:,} of its {actual.numel():,} elements are {actual[where].item()}"
+        return f" {share}: perhaps {cause}."
     for number, x in enumerate(inputs):
         if _picks_equal_values(x, actual, exact):
             return (
