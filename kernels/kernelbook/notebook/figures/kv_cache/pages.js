@@ -157,6 +157,7 @@ function mount(root, data) {
     const rows = sequences.map(([id, { pages, length }]) => `Sequence ${id} has ${count(length, "token")}${length ? `, in ${listed(pages)}` : ""}. `);
     svg.setAttribute("aria-label", `A pool of ${nPages} pages, with ${allocator.freePages.length} free. ${rows.join("")}Memory ${ways.map(waste).join("; ")}.`);
 
+    root.querySelector("[data-choice=sequence]").style.visibility = sequences.length ? "" : "hidden";
     choices.forEach((button, i) => {
       const [id] = sequences[i] ?? [];
       Object.assign(button, { hidden: id === undefined, textContent: id ?? "" });
