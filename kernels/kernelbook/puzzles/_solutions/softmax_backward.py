@@ -1,5 +1,6 @@
-r"""Multiply out the Jacobian: $dx_i = \sum_j (p_i \delta_{ij} - p_i p_j)\,dp_j = p_i\,(dp_i - D)$,
-where $D = \sum_j p_j\,dp_j$. The $n \times n$ matrix collapses into one number for each row.
+r"""Multiply out the Jacobian: $dx_i = \sum_j (p_i \delta_{ij} - p_i p_j)\,dp_j$, which is
+$p_i\,(dp_i - D)$, where $D = \sum_j p_j\,dp_j$. The $n \times n$ matrix collapses into one
+number for each row.
 
 That same $D$ is what the backward pass of FlashAttention works out first. Note that the two inputs
 have their own strides: autograd makes no promise about the layout of a gradient.

@@ -2,9 +2,9 @@
 write to one address. The second cannot start until the first has finished, and adds them up.
 The partial sums are fp32, so the answer is rounded once, as it would be with no split.
 
-Here program `p` takes every eighth step of the K loop, starting from step `p`. One that finds no
-step to take must still store its zeros, as the scratch tensor starts out as rubbish. Atomic
-additions into a zeroed fp32 tensor would work too, but in a different order on each run.
+With eight pieces, program `p` takes every eighth step of the K loop, starting from step `p`. One
+that finds no step to take must still store its zeros, as the scratch tensor starts out as rubbish.
+Atomic additions into a zeroed fp32 tensor would work too, but in a different order on each run.
 """
 
 import torch
