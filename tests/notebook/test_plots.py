@@ -50,6 +50,13 @@ def test_the_caption_says_where_a_line_has_gaps(shown, y, log_y):
     assert ">sequence length (tokens)</text>" in html
 
 
+def test_the_line_that_is_named_first_is_drawn_over_the_others(shown):
+    record = made_up_sweep("add")
+    html = shown(nb.plot, record, only=["first kernel", "torch", "ours"])
+    bottom_to_top = [look_of(record, name)[0] for name in ("torch", "first kernel", "ours")]
+    assert sorted(bottom_to_top, key=html.index) == bottom_to_top
+
+
 def test_a_linear_axis_tells_close_sizes_apart(shown):
     html = shown(nb.plot, made_up_sweep("matmul-vocabulary"), "flops", log_x=False)
     assert all(f">{n:,}</text>" in html for n in (50257, 50264, 50304))

@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.transforms import Bbox
 
 from kernelbook.notebook._style import TYPEFACE, drawing, for_static_site, show_with_caption
 
@@ -108,13 +109,16 @@ def _wrap_words(figure: Figure) -> float:
 
 
 def _drop_crowded_ticks(axes: Axes) -> None:
+    """Of two labels that touch, keeps the shorter, which is usually the rounder number."""
     low, high = sorted(axes.get_xlim())
-    taken = -math.inf
-    for place, text in zip(axes.get_xticks(), axes.get_xticklabels(), strict=True):
-        if low <= place <= high:
-            extent = text.get_window_extent()
-            text.set_visible(extent.x0 > taken + 2)
-            taken = extent.x1 if text.get_visible() else taken
+    ticks = zip(axes.get_xticks(), axes.get_xticklabels(), strict=True)
+    labels = [text for place, text in ticks if low <= place <= high]
+    taken: list[Bbox] = []
+    for text in sorted(labels, key=lambda text: len(text.get_text())):
+        extent = text.get_window_extent().padded(1)
+        text.set_visible(not any(map(extent.overlaps, taken)))
+        if text.get_visible():
+            taken.append(extent)
 
 
 def _lay_out_for_a_phone(figure: Figure) -> None:

@@ -40,6 +40,7 @@ _AXIS_LABELS = {
     "rank": "rank of the adapter",
     "unit": "rows of the smallest expert",
 }
+_LAYERS = {"yours": 4, "ours": 3}
 
 
 @dataclass(frozen=True)
@@ -162,10 +163,12 @@ def plot(
         for name in (name for name in names if name in source.roles):
             (colour, marker), ours = look_of(source, name), source.roles[name] == "ours"
             values = [quantity.value(point, name) for point in source.points]
+            # Where lines coincide, yours is on top, then ours, then whichever was named first.
+            layer = _LAYERS.get(source.roles[name], 2 - names.index(name) / len(names))
             if not all(map(math.isnan, values)):
                 (line,) = axes.plot(
                     xs, values, color=colour, marker=marker, alpha=0.35 if faint else 1,
-                    linewidth=2.4 if ours else 1.5, zorder=3 if ours else 2,
+                    linewidth=2.4 if ours else 1.5, zorder=layer,
                 )  # fmt: skip
                 entries += [] if faint else [(line, name)]
 
