@@ -2,6 +2,7 @@
 
 It writes out the text of every section, glossary term and API entry, and static/search.js ranks
 them with MiniSearch. That needs no server, so it works on a site that is opened from a folder.
+The shipped kernels are listed apart, and found only by name, so that they do not bury the chapters.
 Without MiniSearch, which `make book` fetches with npm, Sphinx's own search stays.
 """
 
@@ -12,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import source_pages
 from docutils import nodes
 from sphinx import addnodes
 from sphinx.application import Sphinx
@@ -87,7 +89,10 @@ def _write_sections(app: Sphinx, error: Exception | None) -> None:
     """As a script, since a page that was opened from a folder may not fetch a file."""
     if error is None and app.builder.format == "html" and _has_library(app):
         entries = [entry for page in app.env.collect_relations() for entry in _entries(app, page)]
-        script = f"const SECTIONS = {json.dumps(entries)};\n"
+        kernels = list(source_pages.search_entries(app))
+        script = (
+            f"const SECTIONS = {json.dumps(entries)};\nconst KERNELS = {json.dumps(kernels)};\n"
+        )
         (Path(app.outdir) / "sections.js").write_text(script, encoding="utf-8")
 
 

@@ -1,6 +1,7 @@
 """A Sphinx extension that makes a page of each file in `kernelbook.ops`, with an anchor for each
 definition, and links from the names in it. The directive `shipped-kernels` lists the kernels."""
 
+import ast
 import functools
 import html
 import importlib.util
@@ -101,6 +102,18 @@ def _pages(app: Sphinx) -> Iterator[tuple[str, dict[str, str], str]]:
             page = f"book/{definitions[0].page}"
             context = {"title": f"ops/{file}", "body": _body(app, page, file, definitions)}
             yield page, context, "page.html"
+
+
+def search_entries(app: Sphinx) -> Iterator[dict[str, str]]:
+    """A result for each kernel, in the form that section_search.py writes."""
+    for kernel in _shipped().definitions() if _INDEX in app.env.found_docs else []:
+        if kernel.is_kernel:
+            yield {
+                "address": f"book/{kernel.page}.html#{kernel.name}",
+                "page": f"The source: ops/{kernel.file}",
+                "title": kernel.name,
+                "text": " ".join((ast.get_docstring(kernel.node) or "").split()),
+            }
 
 
 def setup(app: Sphinx) -> dict[str, bool]:

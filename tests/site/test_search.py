@@ -2,6 +2,7 @@
 
 import pytest
 
+from kernelbook.notebook import shipped
 from tests.site import test_site
 
 address, browser, tab, page = test_site.address, test_site.browser, test_site.tab, test_site.page
@@ -52,6 +53,24 @@ def test_a_term_or_a_name_finds_its_entry(page):
     assert min(len(terms), len(names)) > 50
     qualified = [(link.partition("#")[2], link) for _, link in names[::10]]
     assert _missed(page, terms[::8] + qualified, among=3) == []
+
+
+def test_a_kernels_name_finds_its_source_and_ordinary_words_do_not(page, address):
+    kernels = [d for d in shipped.definitions() if d.is_kernel]
+    wanted = [(k.name, f"{address}book/{k.page}.html#{k.name}") for k in kernels]
+    assert len(wanted) > 30
+    assert _missed(page, wanted, among=1) == []
+
+    field, results = page.locator(".kb-search input"), page.locator(".kb-search li > a")
+    field.fill("softmax kernel")
+    expect(results.first).to_be_visible()
+    assert page.locator(".kb-search a[href^='book/source/']").count() == 0
+
+    field.fill("specialised_tiles_kernel")
+    results.first.click()
+    expect(
+        page.locator("article pre", has_text="def _specialised_tiles_kernel")
+    ).to_be_in_viewport()
 
 
 @pytest.mark.parametrize("screen", [test_site.DESKTOP, test_site.PHONE])

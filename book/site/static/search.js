@@ -1,4 +1,4 @@
-// Ranks the SECTIONS that section_search.py wrote, and lists them on the search page.
+// Ranks the SECTIONS and KERNELS that section_search.py wrote, and lists them on the search page.
 (() => {
   const MOST_RESULTS = 30;
   const COMMON = new Set([...stopwords, "how", "what", "why", "do", "does", "i", "my"]);
@@ -43,6 +43,12 @@
       })
       .filter(({ score }) => score)
       .sort((a, b) => b.score - a.score);
+  }
+
+  // The kernels that the query names in full, as a profile or a traceback does.
+  function searchKernels(query) {
+    const names = new Set(query.match(/\w+/g));
+    return KERNELS.filter(({ title }) => names.has(title) || title === `_${query}`).map((section) => ({ section, terms: [] }));
   }
 
   // Any of the words will do. More of them rank higher, and all of them in order higher still.
@@ -98,7 +104,7 @@
 
   function show() {
     const query = input.value.trim();
-    const found = [...searchMessages(query), ...searchWords(query)];
+    const found = [...searchMessages(query), ...searchKernels(query), ...searchWords(query)];
     const results = found.filter((x, i) => i === found.findIndex((y) => y.section === x.section)).slice(0, MOST_RESULTS);
     list.replaceChildren(...results.map(item));
     status.textContent = !query ? "Type a few words, or paste an error." : results.length ? "The best matches come first." : "Nothing in the book matches that.";
