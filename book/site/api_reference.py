@@ -167,11 +167,15 @@ def _docstring(app: Sphinx, what: str, name: str, value: Any, _: Any, lines: lis
             lines += _render(about, folded_under="Formula and cost")
 
 
+def _as_python(text: str) -> str:
+    """autodoc's `<factory>` does not parse, and it puts a stray list into `Callable[..., T]`."""
+    return text.replace("<factory>", "...").replace("Callable[[...],", "Callable[...,")
+
+
 def _signature(
     app: Sphinx, what: str, name: str, value: Any, _: Any, arguments: str | None, result: str | None
 ) -> tuple[str | None, str | None]:
-    """Sphinx parses a signature as Python, and a dataclass's `<factory>` is not."""
-    return arguments and arguments.replace("<factory>", "..."), result
+    return arguments and _as_python(arguments), result and _as_python(result)
 
 
 def _bases(app: Sphinx, name: str, value: Any, _: Any, bases: list[Any]) -> None:

@@ -1,5 +1,6 @@
 """A Sphinx extension with the few things that _config.yml cannot say."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -51,11 +52,19 @@ def _drop_colab_titles(app: Sphinx, tree: nodes.document) -> None:
             block[:] = [nodes.Text(code)]
 
 
+def _keep_numbers_attached(app: Sphinx, tree: nodes.document, page: str) -> None:
+    """Or a link such as "Chapter 4" may leave its number alone on the last line."""
+    for text in list(tree.findall(nodes.Text)):
+        if re.fullmatch(r"([Cc]hapter|exercise) \d+", text):
+            text.parent.replace(text, nodes.Text(text.replace(" ", "\N{NO-BREAK SPACE}")))
+
+
 def setup(app: Sphinx) -> dict[str, bool]:
     app.connect("config-inited", _serve_vendor_folder)
     app.connect("config-inited", _add_buttons)
     app.connect("html-page-context", _drop_thebe, priority=900)
     app.connect("doctree-read", _drop_colab_titles)
+    app.connect("doctree-resolved", _keep_numbers_attached)
     app.add_css_file("book.css")
     app.add_js_file("book.js")
     return {"parallel_read_safe": True}

@@ -57,7 +57,7 @@ class _Kernels(SphinxDirective):
             kernels = _kernel_links(page, definitions)
             link = f'<a href="{_address(page, f"book/{definitions[0].page}")}">{file}</a>'
             items.append(f"<li>{link}{kernels and ': '}{kernels}</li>")
-        return [nodes.raw("", f"<ul>{''.join(items)}</ul>", format="html")]
+        return [nodes.raw("", f'<ul class="kb-files">{"".join(items)}</ul>', format="html")]
 
 
 def _code(app: Sphinx, text: str) -> str:

@@ -174,6 +174,22 @@ def test_a_page_fits_a_phone_and_has_its_links_and_maths(page, address, name):
     assert not {"$", "`"} & set(_prose(page))
 
 
+@pytest.mark.parametrize("name", ["genindex.html", "py-modindex.html", "book/source/rope.html"])
+def test_a_generated_page_fits_a_phone(page, name):
+    page.set_viewport_size(PHONE)
+    page.goto(name)
+    _check_on_a_phone(page)
+
+
+@pytest.mark.parametrize("name", ["docs/ops.html", "book/appendices/cheat-sheet.html"])
+def test_a_table_of_two_columns_fits_a_phone(page, name):
+    page.set_viewport_size(PHONE)
+    page.goto(name)
+    holders = page.locator(".pst-scrollable-table-container:has(th:nth-child(2):last-child)")
+    assert holders.count() > 0
+    assert holders.evaluate_all(CUT_OFF) == []
+
+
 @pytest.mark.parametrize("chapter", CHAPTERS)
 def test_a_chapter_fits_a_phone_and_has_its_links_maths_and_figures(page, address, chapter):
     page.set_viewport_size(PHONE)
