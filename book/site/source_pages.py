@@ -77,6 +77,14 @@ def _section(app: Sphinx, page: str, definitions: list[Any], text: str) -> str:
     return anchors + _NAME.sub(linked, _code(app, text))
 
 
+def _start(lines: list[str], definition: Any) -> int:
+    """A comment that heads a group of definitions goes with the first of them."""
+    start = definition.first_line - 1
+    while start and lines[start - 1][:1] in ("", "#"):
+        start -= 1
+    return start
+
+
 def _body(app: Sphinx, page: str, file: str, definitions: list[Any]) -> str:
     path = Path(_shipped().__file__).parent.parent / "ops" / file
     lines = path.read_text(encoding="utf-8").splitlines()
@@ -85,12 +93,13 @@ def _body(app: Sphinx, page: str, file: str, definitions: list[Any]) -> str:
         if not runs or hasattr(definition.node, "body") or hasattr(runs[-1][0].node, "body"):
             runs.append([])
         runs[-1].append(definition)
-    starts = [0, *(run[0].first_line - 1 for run in runs), len(lines)]
+    starts = [0, *(_start(lines, run[0]) for run in runs), len(lines)]
     texts = ["\n".join(lines[start:stop]).strip() for start, stop in itertools.pairwise(starts)]
     sections = (_section(app, page, run, t) for run, t in zip([[], *runs], texts, strict=True))
     kernels = _kernel_links(page, definitions)
+    title = html.escape(f"ops/{file}").replace("/", "/<wbr>")
     return (
-        f'<section class="kb-source"><h1>ops/{html.escape(file)}</h1>'
+        f'<section class="kb-source"><h1>{title}</h1>'
         f'<p>One file of <a href="{_address(page, _INDEX)}">the source</a>. '
         f"{kernels and f'Its kernels: {kernels}.'}</p>{''.join(sections)}</section>"
     )
