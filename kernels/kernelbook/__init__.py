@@ -45,6 +45,7 @@ __all__ = [
     "swiglu_linear",
     "testing",
     "text",
+    "token_logprobs",
 ]
 
 if TYPE_CHECKING or runtime.HAS_TRITON:
@@ -82,6 +83,7 @@ if TYPE_CHECKING or runtime.HAS_TRITON:
     from kernelbook.ops.softmax import softmax
     from kernelbook.ops.swiglu import swiglu
     from kernelbook.ops.swiglu_linear import swiglu_linear
+    from kernelbook.ops.token_logprobs import token_logprobs
 
     register_flop_formulas()
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -144,6 +144,10 @@ class Draw:
         flops = 2 * len(labels) * m.width * m.vocab
         ours, eager = kb.linear_cross_entropy, reference.linear_cross_entropy
         return Workload(ours, eager, inputs, flops, 3 * flops)
+
+    def token_logprobs(self):
+        fused_loss = self.linear_cross_entropy()
+        return replace(fused_loss, ours=kb.token_logprobs, eager=reference.token_logprobs)
 
     def matmul(self):
         n, k, flops = self._projection()

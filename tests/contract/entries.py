@@ -186,6 +186,7 @@ ENTRIES = {
         "linear_cross_entropy", _LINEAR, {"reduction": "sum"}, _UNREDUCED
     ),
     "linear_cross_entropy-capped": Entry("linear_cross_entropy", _LINEAR, _CAPPED),
+    "token_logprobs": Entry("token_logprobs", _LINEAR, {"temperature": 0.7}),
     "matmul": Entry("matmul", ("matrix", "factor"), per_row=None),
     "grouped_matmul": Entry("grouped_matmul", ("tokens", "experts", "ends"), per_row=None),
     "rope": Entry("rope", ("heads", "fewer heads", "table", "table"), per_row=None),

@@ -25,7 +25,7 @@ def _room():
 @pytest.mark.parametrize("cols", [4096, 32768])
 def test_last_rows(entry, cols):
     rows = 2**31 // cols + LAST
-    options = entry.per_row | ({"chunk_size": rows} if "embedding" in entry.kinds else {})
+    options = entry.per_row | ({"chunk_size": rows} if entry.name == "linear_cross_entropy" else {})
     inputs = entry.inputs(rows, cols, torch.bfloat16)
     floats = [
         (x, is_parameter(k)) for x, k in zip(inputs, entry.kinds, strict=True) if x.requires_grad
@@ -65,6 +65,18 @@ def test_the_gradient_that_a_mean_loss_writes_early():
     step = with_gradients(kernelbook.reference.cross_entropy)
     expected = Expectation(lambda *args: step(*args)[1], tail, target[-LAST:], tail.new_ones(()))
     expected.check(gradient[-LAST:])
+
+
+def test_one_chunk_of_token_logprobs():
+    entry = ENTRIES["token_logprobs"]
+    hidden, weight, target = entry.inputs(2**31 // 4096 + LAST, 32768, torch.bfloat16)
+    target[:-LAST] = -100
+    incoming = torch.randn(2, len(target), device="cuda")
+    *per_token, grad_weight = entry.step([hidden, weight, target], list(incoming))
+
+    tails = [hidden.detach()[-LAST:].requires_grad_(), weight, target[-LAST:]]
+    expected = entry.expectation(tails, list(incoming[:, -LAST:]))
+    expected.check([*(x[-LAST:] for x in per_token), grad_weight])
 
 
 def test_a_transposed_add():

@@ -52,6 +52,8 @@ def test_flops_are_counted_as_the_definitions_are(entry):
         again = forward // 2 if "attention" in entry.name else 0
         if entry.name == "linear_cross_entropy" and entry.options["reduction"] == "none":
             again = forward
+        if entry.name == "token_logprobs":  # which keeps its first chunk, of 64 words
+            again = forward * (70 - 64) // 70
         assert _flops(entry.step, inputs, incoming) == both + again
 
 

@@ -116,7 +116,7 @@ def test_sums_over_many_rows(entry, dtype):
 @pytest.mark.parametrize("shape", [(5, 48), (3, 16400)], ids=str)
 def test_layouts_of_inputs_and_incoming_gradients(entry, layout, shape):
     if layout is _expanded and "embedding" in entry.kinds:
-        layouts = [layout, _sliced, layout, layout]  # identical classes would leave no gradient
+        layouts = [layout, _sliced] + [layout] * 3  # identical classes would leave no gradient
     else:
         layouts = [layout] * 7
     _check_layouts(entry, *shape, torch.bfloat16, layouts)

@@ -109,6 +109,14 @@ _TRIALS = {
         "linear-cross-entropy-train",
         y="time",
     ),
+    "token_logprobs": _Trial(
+        """
+        target = torch.randint(300, (9,), device=DEVICE)
+        target[0] = -100
+        CHECK(randn(9, 16), randn(300, 16), target)
+        CHECK(randn(9, 16), randn(300, 16), target, temperature=0.7, softcap=5.0)
+        """
+    ),
     "matmul": _Trial(
         """
         a, b = randn(130, 72, dtype=torch.float16), randn(72, 136, dtype=torch.float16)

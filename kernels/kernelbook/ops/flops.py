@@ -49,6 +49,12 @@ def _loss_and_gradients(hidden: Tensor, weight: Tensor, *options: Any) -> int:
     return (1 + train_hidden + train_weight) * _by_rows(hidden, weight)
 
 
+def _logprob_gradients(hidden: Tensor, weight: Tensor, *rest: Any) -> int:
+    _, _, kept, *_, train_hidden, train_weight = rest
+    recomputed = weight.shape[0] - kept.shape[0] * kept.shape[2]
+    return 2 * hidden.numel() * (recomputed + (train_hidden + train_weight) * weight.shape[0])
+
+
 def _scores(q: Tensor, k: Tensor, q_offsets: Tensor | None, k_offsets: Tensor | None) -> int:
     """One product of queries and keys. Lengths that are not known count as the longest possible."""
     if q_offsets is None or k_offsets is None:
@@ -86,6 +92,8 @@ _FORMULAS: dict[str, Callable[..., int]] = {
     "swiglu_linear_backward": _swiglu_linear_backward,
     "linear_cross_entropy": _by_rows,
     "linear_cross_entropy_total": _loss_and_gradients,
+    "token_logprobs": _by_rows,
+    "token_logprobs_backward": _logprob_gradients,
     "attention": _attention,
     "attention_backward": _attention_backward,
     "paged_attention": _paged,

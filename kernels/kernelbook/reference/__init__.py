@@ -8,7 +8,7 @@ from kernelbook.reference._attention import (
     rope_tables,
 )
 from kernelbook.reference._elementwise import add, dropout, dropout_mask, gelu, swiglu
-from kernelbook.reference._losses import cross_entropy, linear_cross_entropy
+from kernelbook.reference._losses import cross_entropy, linear_cross_entropy, token_logprobs
 from kernelbook.reference._matmul import grouped_matmul, matmul, swiglu_linear
 from kernelbook.reference._paged import paged_append, paged_attention
 from kernelbook.reference._quantized import (
@@ -47,4 +47,5 @@ __all__ = [
     "softmax",
     "swiglu",
     "swiglu_linear",
+    "token_logprobs",
 ]
