@@ -115,7 +115,10 @@ _TRIALS = {
         target[0] = -100
         CHECK(randn(9, 16), randn(300, 16), target)
         CHECK(randn(9, 16), randn(300, 16), target, temperature=0.7, softcap=5.0)
-        """
+        """,
+        "token-logprobs-train",
+        "lambda *inputs: ((out := MINE(*inputs))[0], out[1].detach())",
+        "time",
     ),
     "matmul": _Trial(
         """

@@ -1,4 +1,4 @@
-"""Cross-entropy, alone and fused with the last linear layer."""
+"""Cross-entropy, alone and fused with the last linear layer, and each token's log-probability."""
 
 import dataclasses
 import functools
@@ -14,6 +14,7 @@ from kernelbook.bench._case import Case, Contender, Target
 from kernelbook.bench.cases.common import BF16, against_torch, liger, liger_ops, randn
 from kernelbook.ops.cross_entropy import cross_entropy
 from kernelbook.ops.linear_cross_entropy import linear_cross_entropy
+from kernelbook.ops.token_logprobs import token_logprobs
 from kernelbook.testing import Expectation, with_gradients
 
 
@@ -51,6 +52,48 @@ def _sparing_reference(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor
 
 def _linear_checker(*inputs: Tensor) -> Callable[[Any], None]:
     return Expectation(with_gradients(_sparing_reference), *inputs).check
+
+
+def _rollouts(tokens: int, dim: int, vocab: int) -> tuple[Tensor, ...]:
+    """Each token has its own incoming gradients."""
+    return *_hidden_weight_and_labels(tokens, dim, vocab)[:3], *randn(2, tokens).float()
+
+
+def _only_watching_entropy(logprobs: Tensor, entropy: Tensor) -> tuple[Tensor, Tensor]:
+    """As GRPO usually does: the entropy is logged, and is no part of the loss."""
+    return logprobs, entropy.detach()
+
+
+def _our_logprobs(*inputs: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    return _only_watching_entropy(*token_logprobs(*inputs, **options))
+
+
+def _plain_logprobs(hidden: Tensor, weight: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    return _only_watching_entropy(*reference.token_logprobs(hidden, weight, target))
+
+
+def _trl_logprobs(hidden: Tensor, weight: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """With the chunk size of TRL's trainers, and none of its other outputs."""
+    from trl.kernels import ChunkedLogProbFunction
+
+    results = ChunkedLogProbFunction.apply(
+        hidden, weight, None, target, 1.0, 32768, None, 1.0, ("entropy",)
+    )
+    return _only_watching_entropy(*results[:2])
+
+
+def _sparing_logprobs(hidden: Tensor, weight: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """In pieces in fp64, as `_sparing_reference` is."""
+    if hidden.dtype != torch.float64:
+        return _plain_logprobs(hidden, weight, target)
+    pieces = zip(hidden.split(1024), target.split(1024), strict=True)
+    results = [checkpoint(_plain_logprobs, h, weight, t, use_reentrant=False) for h, t in pieces]
+    logprobs, entropy = map(torch.cat, zip(*results, strict=True))
+    return logprobs, entropy
+
+
+def _logprobs_checker(*inputs: Tensor) -> Callable[[Any], None]:
+    return Expectation(with_gradients(_sparing_logprobs, 2), *inputs).check
 
 
 _LINEAR = Case(
@@ -119,5 +162,30 @@ BENCHMARKS = [
         short=[8192],
         shrink=(),
         targets=[Target("linear-cross-entropy-odd-train", at=8192, needed=0.95, goal=1.15)],
+    ),
+    Case(
+        name="token-logprobs-train",
+        title="Each token's log-probability and entropy, forward and backward",
+        inputs=_rollouts,
+        n_incoming=2,
+        reference=_plain_logprobs,
+        checker=_logprobs_checker,
+        contenders=[
+            *against_torch(_our_logprobs, _plain_logprobs),
+            Contender("TRL", _trl_logprobs, "peer", requires="trl"),
+            Contender("keeping none", functools.partial(_our_logprobs, keep_bytes=0), "step"),
+        ],
+        sweep=[{"tokens": 8192, "dim": 2048, "vocab": 151936}],
+        axis="tokens",
+        short=[8192],
+        bytes=_LINEAR.bytes,
+        flops=_LINEAR.flops,
+        shrink=["vocab"],
+        footprint=lambda tokens, dim, vocab: vocab * (40 * dim + 24 * tokens),
+        targets=[
+            Target(
+                "token-logprobs-train", at=8192, needed=1.0, goal=1.2, peak_within="torch.compile"
+            )
+        ],
     ),
 ]
