@@ -78,14 +78,14 @@ class Record:
     date: str
     method: str
     code_hash: str
-    copy_bytes_per_second: float  # the two ceilings, measured in the same run
+    copy_bytes_per_second: float  # this and the next are the ceilings, measured in the same run
     matmul_flops_per_second: float
     axis: str = ""
     roles: dict[str, str] = field(default_factory=dict)
     points: list[Point] = field(default_factory=list, repr=False)
     data: Any = field(default=None, repr=False)  # what a probe returned
     live: bool = field(default=False, compare=False)  # measured by this process; not stored
-    in_fp16: bool = field(default=False, compare=False)  # in place of bf16; likewise not stored
+    in_fp16: bool = field(default=False, compare=False)  # fp16 stood in for bf16; not stored
 
     def at(self, value: int) -> Point:
         """The point whose shape has this value on the case's axis."""

@@ -25,11 +25,11 @@ class Access:
     tensor: TracedTensor
     program: tuple[int, ...]
     sources: tuple[Source, ...]  # from the innermost call outwards
-    itemsize: int  # which is not the tensor's if the kernel cast its pointer
-    # These two have the shape of the block.
+    itemsize: int  # bytes in each element, which differ from the tensor's after a pointer's cast
+    # Like `mask`, it has the shape of the block.
     byte_offsets: np.ndarray = field(repr=False)
     mask: np.ndarray = field(repr=False)
-    stored: np.ndarray | None = field(repr=False)  # by the lanes that are on
+    stored: np.ndarray | None = field(repr=False)  # the values that the lanes that are on wrote
 
     @property
     def offsets(self) -> np.ndarray:

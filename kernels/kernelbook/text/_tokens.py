@@ -28,8 +28,8 @@ def tokenize(documents: Iterable[Document], tokenizer: Any) -> list[list[int]]:
 
 
 def tokenize_prompt(prompt: Document, tokenizer: Any) -> list[int]:
-    """Token ids for a model to carry on from. They begin as `tokenize` would begin them, and a
-    chat's end where the assistant's reply starts."""
+    """Token ids for a model to carry on from. They begin as `tokenize` would begin them. For a
+    chat, they end where the assistant's reply starts."""
     text = _render(prompt, tokenizer, "prompt", add_generation_prompt=True)
     return _encode(text, tokenizer, _start_of_text(tokenizer) if isinstance(prompt, str) else [])
 
