@@ -86,7 +86,8 @@ def _results(model, output, reads_logits):
 
 @pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|tied)")
 @pytest.mark.parametrize("seed", range(200 if ON_GPU else 40))
-def test_the_patch_changes_nothing_but_what_documents_see(seed):
+def test_the_patch_changes_nothing_but_what_documents_see(seed, monkeypatch):
+    monkeypatch.setattr("kernelbook.hf.loss._ROWS_AT_A_TIME", 2)  # or no batch here would lose any
     draw = random.Random(seed)
     family = draw.choice(list(FAMILIES))
     stock, patched = _models(draw, family)

@@ -11,13 +11,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kernelbook.hf.documents import may_look_at
 from kernelbook.hf.logits import LazyLogits, lazy_logits
 from kernelbook.hf.replacement import Replacement, Site, current_forward, is_fsdps, unreadable
 from kernelbook.ops.cross_entropy import cross_entropy
 from kernelbook.ops.linear_cross_entropy import linear_cross_entropy
 from kernelbook.packing import IGNORE_INDEX
-from kernelbook.runtime import for_matmul
+from kernelbook.runtime import ceil_div, for_matmul, is_traced
 from kernelbook.runtime.hooks import output_hooks
+
+# The rows that are kept are a multiple of this, so that few shapes ever reach the kernels.
+_ROWS_AT_A_TIME = 256
+_MOST_KEPT = 15 / 16  # to leave out fewer, we would hold a second copy of the rest for little gain
 
 
 def head_forward(this: Replacement, input: Tensor) -> Tensor:
@@ -53,8 +58,9 @@ def causal_lm_loss(
 
     if isinstance(logits, LazyLogits) and logits.computed is None:
         site.runs(None)
-        with _fp32_losses(logits.hidden):
-            loss = site.op(logits.hidden.flatten(0, -2), logits.weight, target, **options)
+        hidden, target = _rows_that_count(logits.hidden.flatten(0, -2), target, ignore_index)
+        with _fp32_losses(hidden):
+            loss = site.op(hidden, logits.weight, target, **options)
     elif why_not := unreadable(logits):
         site.runs(why_not)
         loss = F.cross_entropy(logits.reshape(-1, vocab_size).float(), target, **options)
@@ -65,6 +71,21 @@ def causal_lm_loss(
     if isinstance(num_items_in_batch, Tensor):
         num_items_in_batch = num_items_in_batch.to(loss.device)
     return loss if num_items_in_batch is None else loss / num_items_in_batch
+
+
+def _rows_that_count(hidden: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """Leaves out rows whose label is ignored. To count them, Python has to wait for the GPU."""
+    if is_traced(target) or not may_look_at(target):
+        return hidden, target
+    if len(target) != len(hidden) or len(target) <= _ROWS_AT_A_TIME:  # the op reports the first
+        return hidden, target
+    n_counted = int(torch.count_nonzero(target != ignore_index))
+    n_kept = _ROWS_AT_A_TIME * max(1, ceil_div(n_counted, _ROWS_AT_A_TIME))
+    if n_kept > _MOST_KEPT * len(target):
+        return hidden, target
+    # Those that count come first, and ignored ones make up the number.
+    rows = (target == ignore_index).byte().argsort(stable=True)[:n_kept]
+    return hidden.index_select(0, rows), target[rows]
 
 
 def more_than_a_product(head: Any) -> str | None:
