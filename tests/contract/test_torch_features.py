@@ -95,13 +95,11 @@ def test_opcheck(entry, monkeypatch):
         entry.step(inputs, incoming)
     assert calls
     for op, args in calls:
-        differentiable = op._apply is not None
-        args = [
-            x.detach().requires_grad_(x.requires_grad and differentiable)
-            if torch.is_tensor(x)
-            else x
-            for x in args
-        ]
+
+        def leaf(x, differentiable=op._apply is not None):
+            return x.detach().requires_grad_(x.requires_grad and differentiable)
+
+        args = torch.utils._pytree.tree_map_only(torch.Tensor, leaf, args)
         assert set(torch.library.opcheck(op._registered, args).values()) == {"SUCCESS"}
 
 

@@ -16,7 +16,12 @@ from kernelbook.runtime import DEVICE, ON_GPU
 from tests.hf.models import FAMILIES, assert_same, tiny, tokens, transformers
 
 HOOKED = ("mlp.act_fn", "mlp.down_proj", "mlp", "input_layernorm", "self_attn.k_proj", "lm_head")
-TARGETS = ("q_proj", "v_proj", "gate_proj", "down_proj", "lm_head")
+TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head")
+ADAPTERS = (
+    {}, {}, {"use_rslora": True}, {"rank_pattern": {"v_proj": 5, "up_proj": 1}},
+    {"lora_bias": True}, {"use_dora": True},
+)  # fmt: skip
+PARTS = ("base_layer", "lora_A.default", "lora_B.default", "lora_dropout.default")
 
 
 @functools.cache
@@ -59,7 +64,8 @@ def _written_out(mask, documents, window):
 
 def _models(draw, family):
     peft = pytest.importorskip("peft")
-    targets = draw.sample(TARGETS, draw.choice([0, 0, 2]))
+    targets, options = draw.sample(TARGETS, draw.choice([0, 0, 2, 6])), draw.choice(ADAPTERS)
+    hooked_part = draw.choice(PARTS) if targets and draw.random() < 0.3 else None
     hooked, patch_first = draw.sample(HOOKED, draw.choice([0, 0, 1, 2])), draw.random() < 0.5
     for patched in (False, True):
         model = inner = copy.deepcopy(_stock(family))
@@ -67,10 +73,17 @@ def _models(draw, family):
             hf.patch(model)
         if targets:
             torch.manual_seed(1)
-            lora = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
+            lora = peft.LoraConfig(
+                r=2, lora_alpha=1, target_modules=targets, init_lora_weights=False, **options
+            )
             model = peft.get_peft_model(model, lora)
-        for name in hooked:
-            module = inner.get_submodule(name if name == "lm_head" else f"model.layers.0.{name}")
+        modules = [
+            inner.get_submodule(n if n == "lm_head" else f"model.layers.0.{n}") for n in hooked
+        ]
+        if hooked_part:
+            adapted = next(m for name, m in inner.named_modules() if name.endswith(targets[0]))
+            modules.append(adapted.get_submodule(hooked_part))
+        for module in modules:
             module.register_forward_hook(lambda _, x, y: 0.5 * y + 0.1)
         if patched and not patch_first:
             hf.patch(model)
@@ -84,7 +97,7 @@ def _results(model, output, reads_logits):
     return {"loss": loss.detach(), "logits": output.logits.detach(), **gradients}
 
 
-@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|tied)")
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|tied|lora_bias)")
 @pytest.mark.parametrize("seed", range(200 if ON_GPU else 40))
 def test_the_patch_changes_nothing_but_what_documents_see(seed, monkeypatch):
     monkeypatch.setattr("kernelbook.hf.loss._ROWS_AT_A_TIME", 2)  # or no batch here would lose any

@@ -228,6 +228,7 @@ def test_compiles_to_one_graph_that_launches_our_kernels(batch):
 
 
 def test_ddp_and_fsdp2_in_two_processes(tmp_path):
+    pytest.importorskip("peft")
     variables = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     result = run_python("-m", "tests.hf.two_processes", tmp_path / "meeting", **variables)
-    assert (result.stdout.count("_ddp"), result.stdout.count("_fsdp")) == (4, 4)
+    assert (result.stdout.count("_ddp"), result.stdout.count("_fsdp")) == (6, 6)

@@ -3,6 +3,7 @@
 import copy
 import sys
 
+import peft
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -13,6 +14,7 @@ from kernelbook import hf
 from tests.hf.models import assert_same, counting_launches, is_unread, labelled, tiny, tokens
 
 EVERY_KERNEL = {"rms_norm_backward", "rope", "swiglu_again", "grad_kv", "scale"}
+WITH_LORA = EVERY_KERNEL - {"swiglu_again"} | {"adapter", "adapter_backward"}
 
 
 def _ddp(model):
@@ -59,7 +61,7 @@ def _run(rank, meeting_place, cases, ids):
     for wrap, stock in cases:
         with counting_launches() as counts:
             actual = _two_steps(wrap(copy.deepcopy(stock)), ids[rank : rank + 1])
-        assert set(counts) >= EVERY_KERNEL, counts
+        assert set(counts) >= (WITH_LORA if hasattr(stock, "peft_config") else EVERY_KERNEL), counts
         assert_same(actual, _two_steps(copy.deepcopy(stock), ids))
         print(f"{wrap.__name__} {rank}", flush=True)
     dist.destroy_process_group()
@@ -70,6 +72,9 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     cases = [(_ddp, tiny("Qwen2")), (_fsdp_after_patching, tiny("Qwen2"))]
     cases += [(_fsdp_before_patching, tiny()), (_ddp_as_trainer_makes_it, tiny())]
+    lora = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    adapted = peft.inject_adapter_in_model(lora, tiny())
+    cases += [(_ddp, adapted), (_fsdp_after_patching, adapted)]
     # Forking saves each process from importing everything again.
     arguments = (sys.argv[1], cases, tokens())
     torch.multiprocessing.start_processes(_run, arguments, nprocs=2, start_method="fork")

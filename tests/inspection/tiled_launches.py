@@ -6,6 +6,7 @@ import torch
 
 import kernelbook
 from kernelbook.bench.cases.common import fp32_precision
+from kernelbook.ops.lora_linear import Adapted, lora_linears
 
 
 def _new(*shape, dtype=torch.bfloat16):
@@ -73,6 +74,17 @@ def lora(rows, rank=16, dtype=torch.bfloat16):
     _train(kernelbook.lora_linear(*(_new(*shape, dtype=dtype) for shape in shapes), 2.0))
 
 
+def lora_qkv(rows, rank=16, dtype=torch.bfloat16, has_weights=True, train_x=True):
+    x, layers = _new(rows, 2048, dtype=dtype).requires_grad_(train_x), []
+    for width in (2048, 512, 512):
+        weight, base = _new(width, 2048, dtype=dtype).detach(), _new(rows, width, dtype=dtype)
+        a, b = (_new(*shape, dtype=torch.float32) for shape in ((rank, 2048), (width, rank)))
+        start = (weight, None, None) if has_weights else (None, None, base)
+        layers.append(Adapted(*start, a, b, 2.0))
+    outs = lora_linears(x, layers)
+    torch.autograd.backward(outs, [torch.empty_like(out) for out in outs])
+
+
 def mlp(rows):
     _train(kernelbook.swiglu_linear(_new(rows, 8192), _new(rows, 8192), _new(2048, 8192)))
 
@@ -111,12 +123,15 @@ HALF_PRECISION = [
     *(functools.partial(quantized, n, "fp8_e4m3", quantize_input=True) for n in (16, 256, 4096)),
     functools.partial(quantized, 16, "fp8_e5m2", quantize_input=True, fast_accum=True),
     functools.partial(lora, 8192, 256),
+    functools.partial(lora_qkv, 512),
+    functools.partial(lora_qkv, 8192, 32, has_weights=False),
 ]
 OTHERS = [
     functools.partial(paged, 4096, 256, torch.float32),
     functools.partial(quantized, 16, "nf4", torch.float32),
     functools.partial(quantized, 4096, "int8", torch.float32, quantize_input=True),
     functools.partial(lora, 8192, 256, torch.float32),
+    functools.partial(lora_qkv, 512, 32, torch.float32, train_x=False),
     functools.partial(matmul, 4097, 4097, 4097),
     functools.partial(matmul, 4096, 4096, 4096, torch.float32),
     functools.partial(matmul, 4096, 4096, 4096, torch.float32, "tf32"),

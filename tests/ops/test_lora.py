@@ -1,8 +1,11 @@
+import contextlib
+
 import pytest
 import torch
 
 from kernelbook import formats, lora_linear, quantize, reference
 from kernelbook.bench.cases._quantized_peers import peft_lora
+from kernelbook.ops.lora_linear import Adapted, lora_linears
 from kernelbook.runtime import ON_GPU
 from kernelbook.runtime._device import configs_for
 from kernelbook.testing import Expectation, assert_close, check, with_gradients
@@ -40,8 +43,37 @@ def test_the_tiles_of_a_training_batch(rank):
     check(lora_linear, reference.lora_linear, *problem(8197, n=1040, k=528, rank=rank))
 
 
-def test_fp32_adapters_get_fp32_gradients():
-    x, weight, a, b, scale = problem()
+def _together(x, *tensors):
+    """A plain weight, a quantized one, and a product that is already worked out."""
+    weight, qweight, base, *adapters = tensors
+    starts = (weight, None, None), (qweight.data, qweight.scales, None), (None, None, base)
+    pairs = zip(starts, adapters[::2], adapters[1::2], (0.5, 1.5, -1.0), strict=True)
+    return tuple(lora_linears(x, [Adapted(*start, a, b, scale) for start, a, b, scale in pairs]))
+
+
+def _one_by_one(x, weight, qweight, base, a0, b0, a1, b1, a2, b2):
+    return (
+        reference.lora_linear(x, weight, a0, b0, 0.5),
+        reference.lora_linear(x, qweight, a1, b1, 1.5),
+        base - x @ a2.to(x.dtype).T @ b2.to(x.dtype).T,
+    )
+
+
+@pytest.mark.parametrize("rows", [19, 45, pytest.param(8197, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("ranks", [(16, 16, 16), (1, 20, 8), (8, 40, 8)], ids=str)
+@pytest.mark.parametrize("train_x", [True, False])
+def test_layers_that_share_their_input(rows, ranks, train_x):
+    x, weight, *_ = problem(rows, n=300, k=320)
+    tensors = [weight, problem(k=320, format="nf4")[1], randn(rows, 33, dtype=x.dtype)]
+    for width, rank in zip((300, 70, 33), ranks, strict=True):
+        tensors += problem(n=width, k=320, rank=rank, dtype=torch.float32)[2:4]
+    with configs_for(H100) if rows == 19 else contextlib.nullcontext():
+        check(_together, _one_by_one, x.requires_grad_(train_x), *tensors)
+
+
+@pytest.mark.parametrize("rows", [19, pytest.param(1031, marks=pytest.mark.gpu)])
+def test_fp32_adapters_get_fp32_gradients(rows):
+    x, weight, a, b, scale = problem(rows)
     a, b = (t.detach().float().requires_grad_() for t in (a, b))
     check(lora_linear, reference.lora_linear, x, weight, a, b, scale)
 

@@ -9,14 +9,16 @@ from typing import Any, NoReturn
 import torch
 from torch.nn import Module
 
-from kernelbook.hf import _decoder, attention, layers, loss
+from kernelbook.hf import _decoder, attention, layers, lora, loss
 from kernelbook.hf._own_ops import op_for
 from kernelbook.hf._report import Report
 from kernelbook.hf._support import family_of, find_model, norms_of, obstacle
 from kernelbook.hf.replacement import NOT_CALLED, Replacement, Site, replacement_of
+from kernelbook.runtime import check_flag
 
 Switch = bool | Callable[..., Any]
 _ATTRIBUTE = "_kernelbook_patch"
+_UNKNOWN = "unknown, as a compiled graph keeps no notes"
 
 
 def patch(
@@ -27,14 +29,17 @@ def patch(
     swiglu: Switch = True,
     attention: Switch = True,
     loss: Switch = True,
+    lora: bool = True,
 ) -> Report:
     """Makes this Llama, Mistral, Qwen2 or Qwen3 run the book's kernels, and no other model.
 
     A switch also takes a function of your own, with the signature of `rms_norm`, `rope`, `swiglu`,
-    `attention` or `linear_cross_entropy`. The model's parameters, state dict and results stay as
-    they are, except that packed documents never see each other. If a kernel could never run in it,
-    this raises an error and changes nothing. A second call takes the place of the first.
+    `attention` or `linear_cross_entropy`. `lora` is for PEFT's adapters, whether they are added
+    before or after. The model's parameters, state dict and results stay as they are, except that
+    packed documents never see each other. If a kernel could never run in it, this raises an error
+    and changes nothing. A second call takes the place of the first.
     """
+    check_flag("lora", lora)
     wanted = {"norms": norms, "rope": rope, "swiglu": swiglu, "attention": attention, "loss": loss}
     ops = {kernel: op_for(kernel, choice) for kernel, choice in wanted.items()}
     model = find_model(model)
@@ -46,8 +51,9 @@ def patch(
                 f"Nothing was changed. Pass {kernel}=False to patch the rest."
             )
     unpatch(model)
-    applied = vars(model)[_ATTRIBUTE] = _Patch(model, ops)
+    applied = vars(model)[_ATTRIBUTE] = _Patch(model, ops, lora)
     replaced = {kernel: tuple(sites) for kernel, sites in applied.sites.items()}
+    replaced |= {kernel: tuple(found) for kernel, found in applied.adapter_outcomes().items()}
     return Report(type(model).__name__, replaced, weakref.WeakMethod(applied.outcomes))
 
 
@@ -60,8 +66,12 @@ def unpatch(model: Module) -> None:
 class _Patch:
     """All that was done to one model."""
 
-    def __init__(self, model: Any, ops: dict[str, Any]) -> None:
+    adapters: lora.Adapters | None = None
+
+    def __init__(self, model: Any, ops: dict[str, Any], runs_adapters: bool) -> None:
         self.model, self.family = model, family_of(model)
+        if runs_adapters and (ops["rope"] or ops["swiglu"]):  # whose forwards call the projections
+            self.adapters = lora.Adapters()
         self.stock_attention = model.config._attn_implementation
         self.added: dict[str, Any] = {}  # the attributes that the model was given
         self.hooks: list[Any] = []
@@ -85,7 +95,7 @@ class _Patch:
         attentions = [block.self_attn for block in blocks]
 
         def replace(modules: list[Any], function: Any) -> list[tuple[Module, Site]]:
-            return [(m, Replacement(m, function, op, self.family)) for m in modules]
+            return [(m, Replacement(m, function, op, self.family, self.adapters)) for m in modules]
 
         match kernel:
             case "norms":
@@ -144,6 +154,8 @@ class _Patch:
         for sites in () if self.was_compiled else self.sites.values():
             for site in sites.values():
                 site.why_not = NOT_CALLED
+        if self.adapters and not self.was_compiled:
+            self.adapters.why_not.clear()
 
     def outcomes(self) -> dict[str, dict[str, str | None]]:
         modules = dict(self.model.named_modules())
@@ -155,11 +167,19 @@ class _Patch:
             found["loss"]["lm_head"] = why
         elif found["loss"].get("lm_head", "") is None and found["loss"]["the model"]:
             found["loss"]["lm_head"] = "there was no loss to fuse it with"
-        return found
+        return found | self.adapter_outcomes()
+
+    def adapter_outcomes(self) -> dict[str, dict[str, str | None]]:
+        """A report mentions `lora` only while the model has adapters."""
+        adapted, found = set(lora.adapted_projections(self.model)), {}
+        for name, module in self.model.named_modules():
+            if self.adapters and module in adapted:
+                found[name] = _UNKNOWN if self.was_compiled else self.adapters.outcome(module)
+        return {"lora": found} if adapted else {}
 
     def _outcome(self, site: Site, module_now: Module | None) -> str | None:
         if self.was_compiled:
-            return "unknown, as a compiled graph keeps no notes"
+            return _UNKNOWN
         if site.why_not != NOT_CALLED or not isinstance(site, Replacement):
             return site.why_not
         if site.is_in_place() and site.module is module_now:

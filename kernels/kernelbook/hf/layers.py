@@ -1,7 +1,8 @@
 """The norms, the MLP and RoPE of a patched model.
 
 In each forward, `this` is the `Replacement`. Its `op` is the book's kernel or the reader's, and its
-`stock` is the forward that was there before.
+`stock` is the forward that was there before. `project` calls linear layers, unless they have
+adapters that our LoRA kernels can run.
 """
 
 import sys
@@ -9,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from kernelbook.hf.lora import project
 from kernelbook.hf.replacement import Replacement, is_transformers_own, unreadable
 from kernelbook.ops.swiglu import swiglu
 from kernelbook.ops.swiglu_linear import swiglu_linear
@@ -27,10 +29,11 @@ def mlp_forward(this: Replacement, x: Tensor) -> Tensor:
     mlp = this.module
     if not this.runs(_changed(mlp) or _more_than_silu(mlp.act_fn) or unreadable(x)):
         return this.stock(x)
-    gate, up = mlp.gate_proj(x), mlp.up_proj(x)
-    if this.op is swiglu and _is_only_a_weight(mlp.down_proj):
-        return swiglu_linear(gate, up, mlp.down_proj.weight)
-    return mlp.down_proj(this.op(gate, up))
+    gate, up = project(this.adapters, x, mlp.gate_proj, mlp.up_proj)
+    down = mlp.down_proj
+    if this.op is swiglu and _is_only_a_weight(down):
+        return swiglu_linear(gate, up, down.weight)
+    return project(this.adapters, this.op(gate, up), down)[0]
 
 
 def is_silu(activation: nn.Module) -> bool:
@@ -69,7 +72,8 @@ def attention_layer(
 ) -> tuple[Tensor, Tensor | None]:
     layer, family = this.module, this.family
     heads = (*hidden_states.shape[:-1], -1, layer.head_dim)
-    q, k, v = (project(hidden_states).view(heads) for project in _projections(layer))
+    q, k, v = project(this.adapters, hidden_states, layer.q_proj, layer.k_proj, layer.v_proj)
+    q, k, v = q.view(heads), k.view(heads), v.view(heads)
     if family.head_norms:
         q, k = layer.q_norm(q), layer.k_norm(k)
     q, k = this.op(q.transpose(1, 2), k.transpose(1, 2), *position_embeddings)
@@ -85,11 +89,8 @@ def attention_layer(
     out, weights = _chosen_attention(layer)(
         layer, q, k, v, attention_mask, dropout=dropout, scaling=layer.scaling, **kwargs
     )
-    return layer.o_proj(out.reshape(*heads[:-2], -1).contiguous()), weights
-
-
-def _projections(layer: Any) -> tuple[Any, Any, Any]:
-    return layer.q_proj, layer.k_proj, layer.v_proj
+    out = out.reshape(*heads[:-2], -1).contiguous()
+    return project(this.adapters, out, layer.o_proj)[0], weights
 
 
 def modeling_file(module: nn.Module) -> Any:

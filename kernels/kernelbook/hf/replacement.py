@@ -36,13 +36,16 @@ class Replacement(Site):
     replacements of its own.
     """
 
+    adapters: Any = None  # the patch's `lora.Adapters`, if that switch is on
+
     def __init__(
-        self, module: Module, function: Callable[..., Any], op: Any, family: Family
-    ) -> None:
+        self, module: Module, function: Callable[..., Any], op: Any, family: Family,
+        adapters: Any = None,
+    ) -> None:  # fmt: skip
         super().__init__(op)
         self.module: Any = module
         self.function: Callable[..., Any] | None = function
-        self.family = family
+        self.family, self.adapters = family, adapters
         name = forward_name(module)
         self._displaced = vars(module).get(name)
         self.__wrapped__ = getattr(module, name)  # where `inspect.signature` looks

@@ -86,7 +86,7 @@ class QuantizedLinear(torch.nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         out = quantized_linear(x, self.weight, quantize_input=self.quantize_input)
-        return _with_bias(out, self.bias)
+        return with_bias(out, self.bias)
 
     def reset_parameters(self) -> None:
         """Does nothing, as the layer is frozen."""
@@ -150,10 +150,8 @@ class LoRALinear(torch.nn.Module):
         # Going round Module's slow attribute lookup pays for the three tests.
         parts: dict[str, Any] = self._modules
         base, a, b = parts["base_layer"], parts["lora_A"], parts["lora_B"]
-        if _is_only_a_product(base) and _is_only_a_product(a) and _is_only_a_product(b):
-            return _with_bias(
-                lora_linear(x, base.weight, a.weight, b.weight, self.scale), base.bias
-            )
+        if is_only_a_product(base) and is_only_a_product(a) and is_only_a_product(b):
+            return with_bias(lora_linear(x, base.weight, a.weight, b.weight, self.scale), base.bias)
         out = base(x)
         return (out + self.scale * b(a(x.to(a.weight.dtype)))).to(out.dtype)
 
@@ -162,7 +160,7 @@ class LoRALinear(torch.nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
-def _is_only_a_product(layer: torch.nn.Module) -> bool:
+def is_only_a_product(layer: torch.nn.Module) -> bool:
     if is_observed(layer):
         return False
     if type(layer).forward is QuantizedLinear.forward:
@@ -170,5 +168,5 @@ def _is_only_a_product(layer: torch.nn.Module) -> bool:
     return type(layer).forward is torch.nn.Linear.forward
 
 
-def _with_bias(out: Tensor, bias: Tensor | None) -> Tensor:
+def with_bias(out: Tensor, bias: Tensor | None) -> Tensor:
     return out if bias is None else out + bias.to(out.dtype)

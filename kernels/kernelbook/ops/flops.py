@@ -5,6 +5,7 @@ products count, and all of attention's square does, whatever is masked. A formul
 arguments of its op's launcher.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -32,8 +33,20 @@ def _scaled_matmul(a: Tensor, a_scales: Tensor, b: Tensor, *_: Any) -> int:
     return _by_rows(a, b)
 
 
-def _lora(x: Tensor, weight: Tensor, scales: Any, a: Tensor, b: Tensor, *_: Any) -> int:
-    return 2 * x.shape[0] * (b.shape[0] * a.shape[1] + a.numel() + b.numel())
+def _lora(x: Tensor, weight: Any, scales: Any, base: Any, a: Tensor, b: Tensor, *_: Any) -> int:
+    per_row = (weight is not None) * b.shape[0] * a.shape[1] + a.numel() + b.numel()
+    return 2 * math.prod(x.shape[:-1]) * per_row
+
+
+def _lora_backward(x: Tensor, *rest: Any) -> int:
+    _, _, weights, _, all_a, all_b, _, train_x, train_a, train_b = rest
+    per_row = sum(
+        (train_x and weight is not None) * b.shape[0] * a.shape[1]
+        + (train_x + train_a) * a.numel()
+        + (1 + train_b) * b.numel()
+        for weight, a, b in zip(weights, all_a, all_b, strict=True)
+    )
+    return 2 * math.prod(x.shape[:-1]) * per_row
 
 
 def _swiglu_linear(gate: Tensor, up: Tensor, weight: Tensor) -> int:
@@ -87,7 +100,7 @@ _FORMULAS: dict[str, Callable[..., int]] = {
     "quantized_linear": _quantized,
     "quantized_linear_backward": _quantized,
     "lora_linear": _lora,
-    "lora_linear_backward": _lora,
+    "lora_linear_backward": _lora_backward,
     "swiglu_linear": _swiglu_linear,
     "swiglu_linear_backward": _swiglu_linear_backward,
     "linear_cross_entropy": _by_rows,

@@ -1,28 +1,35 @@
-"""A linear layer with a low-rank adapter (LoRA).
+"""Linear layers with low-rank adapters (LoRA): one, or several that share their input.
 
     low    = scale * x @ a.T          out    = x @ weight.T + low @ b.T
-    back   = scale * grad @ b         grad_x = grad @ weight + back @ a
+    back   = scale * grad @ b         grad_x = grad @ weight + back @ a, summed over the layers
     grad_a = back.T @ x               grad_b = grad.T @ low
 
-The adapter does little arithmetic, so its cost is the bytes that it moves. One kernel does both of
-its products: it reads x once, keeps `low` in registers, and reads and writes `out` once. The
-second line has the same form as the first, so the backward pass uses that kernel too. The base
-product is cuBLAS's, or `quantized_linear`'s, and the adapters' gradients are cuBLAS's.
+An adapter does little arithmetic, so its cost is the bytes that it moves. One kernel does both of
+its products, for all the layers: it reads x once, keeps each `low` in registers, and reads and
+writes each `out` once. The backward kernel is its mirror image, and reads and writes `grad_x` once.
+The base products are cuBLAS's, or `quantized_linear`'s.
+
+With many rows, the adapters are cast to x's dtype first, and cuBLAS works out their gradients. With
+few, the GPU is waiting for Python. Then the kernels cast the adapters as they load them, and one
+more kernel gives all their gradients.
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kernelbook.formats import QuantizedWeight
-from kernelbook.ops._cublas import plain_product, product
+from kernelbook.ops._cublas import add_product, plain_product, product
+from kernelbook.ops._thin_products import load_tile, thin_products
 from kernelbook.ops._tiles import dot, wants_tf32
-from kernelbook.ops.matmul import multiply_tile
 from kernelbook.ops.quant.checks import check_matrix, check_quantized
-from kernelbook.ops.quant.linear import launch_linear, launch_linear_backward
+from kernelbook.ops.quant.dequantize import launch_dequantize
+from kernelbook.ops.quant.linear import launch_linear
 from kernelbook.runtime import (
     Op,
     block_size,
@@ -30,130 +37,317 @@ from kernelbook.runtime import (
     check_number,
     check_rows,
     check_tensor,
+    first_order_only,
     for_matmul,
     gpu_of,
+    is_traced,
+    new_like,
     next_power_of_2,
+    on_own_device,
     remembered,
 )
 
 LARGEST_RANK = 256
+_LARGEST_SHARED_RANK = 32  # a program has registers for three of these
+
+
+class Adapted(NamedTuple):
+    """One layer. It has a `weight`, or else someone has already worked out its `base` product."""
+
+    weight: Tensor | None
+    scales: Tensor | None  # with these, `weight` is the codes of a quantized one
+    base: Tensor | None
+    a: Tensor
+    b: Tensor
+    scale: float
 
 
 @triton.jit(do_not_specialize=["M", "n_shares"])
 def _adapter_kernel(
-    x_ptr, down_ptr, up_ptr, out_ptr, low_ptr, x_strides, down_strides, up_strides,
-    M, N, K, rank, n_shares, scale,
+    x_ptr, a_ptrs, b_ptrs, base_ptrs, out_ptrs, low_ptrs, M, K, Ns, ranks, scales, n_shares,
     TF32: tl.constexpr, STAGES: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    first_row = (tl.program_id(0) // n_shares).to(tl.int64) * BLOCK_M
-    share = tl.program_id(0) % n_shares
-    rows, ranks = first_row + tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_R)
-    low = multiply_tile(
-        x_ptr + first_row * x_strides[0], down_ptr, x_strides, down_strides, M - first_row, rank, K,
-        TF32, BLOCK_M, BLOCK_R, BLOCK,
-    )  # fmt: skip
-    low = (low * scale).to(out_ptr.dtype.element_ty)  # [BLOCK_M, BLOCK_R]
-    tl.store(low_ptr + rows * rank + ranks, low, mask=(rows < M) & (ranks < rank) & (share == 0))
+    rows = (tl.program_id(0) // n_shares).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    share, rs = tl.program_id(0) % n_shares, tl.arange(0, BLOCK_R)
 
-    up_ptrs = up_ptr + ranks.to(tl.int64)[:, None] * up_strides[0]
-    for step in tl.range(share, tl.cdiv(N, BLOCK), n_shares, num_stages=STAGES):
-        cols = step * BLOCK + tl.arange(0, BLOCK)
-        in_up, in_out = (ranks < rank)[:, None] & (cols < N), (rows < M) & (cols < N)
-        up = tl.load(up_ptrs + cols.to(tl.int64) * up_strides[1], mask=in_up, other=0.0)
-        base = tl.load(out_ptr + rows * N + cols, mask=in_out).to(tl.float32)
-        tl.store(out_ptr + rows * N + cols, base + dot(low, up, None, TF32), mask=in_out)
+    # One [BLOCK_M, BLOCK_R] for each layer.
+    totals = ()  # type: tuple
+    for _ in tl.static_range(len(ranks)):
+        totals += (tl.zeros([BLOCK_M, BLOCK_R], tl.float32),)
+    for k in range(0, K, BLOCK_K):
+        ks = k + tl.arange(0, BLOCK_K)
+        x = load_tile(x_ptr, rows, ks[None, :], M, K)
+        updated = ()  # type: tuple
+        for i in tl.static_range(len(ranks)):
+            a = load_tile(a_ptrs[i], rs[None, :], ks[:, None], ranks[i], K)  # [BLOCK_K, BLOCK_R]
+            updated += (dot(x, a.to(x.dtype), totals[i], TF32),)
+        totals = updated
+
+    for i in tl.static_range(len(ranks)):
+        low = (totals[i] * scales[i]).to(x_ptr.dtype.element_ty)
+        in_low = (rows < M) & (rs < ranks[i]) & (share == 0)
+        tl.store(low_ptrs[i] + rows * ranks[i] + rs, low, mask=in_low)
+        for step in tl.range(share, tl.cdiv(Ns[i], BLOCK_N), n_shares, num_stages=STAGES):
+            ns = step * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+            b = load_tile(b_ptrs[i], ns, rs[:, None], Ns[i], ranks[i])  # [BLOCK_R, BLOCK_N]
+            base = load_tile(base_ptrs[i], rows, ns, M, Ns[i]).to(tl.float32)
+            out = base + dot(low, b.to(low.dtype), None, TF32)
+            tl.store(out_ptrs[i] + rows * Ns[i] + ns, out, mask=(rows < M) & (ns < Ns[i]))
 
 
-def _config(x: Tensor, rank: int) -> dict[str, int]:
-    gpu, block_r = gpu_of(x), max(16, next_power_of_2(rank))
+@triton.jit(do_not_specialize=["M", "n_shares"])
+def _adapter_backward_kernel(
+    grad_ptrs, a_ptrs, b_ptrs, base_ptr, grad_x_ptr, back_ptr, M, K, Ns, ranks, scales, n_shares,
+    back_stride, TF32: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr,
+):  # fmt: skip
+    rows = (tl.program_id(0) // n_shares).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    share, rs = tl.program_id(0) % n_shares, tl.arange(0, BLOCK_R)
+
+    backs = ()  # type: tuple
+    for i in tl.static_range(len(ranks)):
+        total = tl.zeros([BLOCK_M, BLOCK_R], tl.float32)
+        for n in range(0, Ns[i], BLOCK_N):
+            ns = n + tl.arange(0, BLOCK_N)
+            grad = load_tile(grad_ptrs[i], rows, ns[None, :], M, Ns[i])
+            b = load_tile(b_ptrs[i], ns[:, None], rs[None, :], Ns[i], ranks[i])
+            total = dot(grad, b.to(grad.dtype), total, TF32)
+        back = (total * scales[i]).to(back_ptr.dtype.element_ty)
+        in_back = (rows < M) & (rs < ranks[i]) & (share == 0)
+        tl.store(back_ptr + rows * back_stride + rs, back, mask=in_back)
+        back_ptr += ranks[i]  # side by side, so that one product gives every grad_a
+        backs += (back,)
+
+    if grad_x_ptr is not None:
+        for step in tl.range(share, tl.cdiv(K, BLOCK_K), n_shares, num_stages=STAGES):
+            ks = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+            grad_x = tl.zeros([BLOCK_M, BLOCK_K], tl.float32)
+            for i in tl.static_range(len(ranks)):
+                a = load_tile(a_ptrs[i], rs[:, None], ks, ranks[i], K)  # [BLOCK_R, BLOCK_K]
+                grad_x = dot(backs[i], a.to(backs[i].dtype), grad_x, TF32)
+            if base_ptr is not None:
+                grad_x += load_tile(base_ptr, rows, ks, M, K).to(tl.float32)
+            tl.store(grad_x_ptr + rows * K + ks, grad_x, mask=(rows < M) & (ks < K))
+
+
+def _config(x: Tensor, a: Sequence[Tensor]) -> dict[str, int]:
+    gpu, block_r = gpu_of(x), max(16, next_power_of_2(max(map(len, a))))
     stages = 4 if gpu.capability >= (8, 0) and x.element_size() == 2 else 1
     # Every program reads all of both adapters, so a higher rank needs more rows to repay that.
     block_m = min(64, block_r) if stages > 1 and len(x) >= 32 * gpu.sm_count else 16
-    room = gpu.shared_memory_bytes // 5 // ((block_m + block_r) * x.element_size())
-    block = next((size for size in (256, 128, 64, 32) if size <= room), 16)
-    block, block_m = block_size(x, block, each=64), block_size(x, block_m, each=128)
-    sizes = {"BLOCK_M": block_m, "BLOCK_R": block_r, "BLOCK": block}
-    return sizes | {"STAGES": stages, "num_stages": stages}
+
+    def widest_block(n_adapters: int) -> int:
+        column = block_m * x.element_size() + n_adapters * block_r * a[0].element_size()
+        room = gpu.shared_memory_bytes // 5 // column
+        return block_size(x, next((size for size in (256, 128, 64, 32) if size <= room), 16), 64)
+
+    return {
+        "BLOCK_M": block_size(x, block_m, each=128), "BLOCK_R": block_r,
+        "BLOCK_K": widest_block(len(a)), "BLOCK_N": widest_block(1),
+        "STAGES": stages, "num_stages": stages,
+    }  # fmt: skip
+
+
+def _grid(x: Tensor, block_m: int, n_steps: int) -> tuple[int, int]:
+    """With few rows, several programs work out the same thin tile, and share out the columns."""
+    n_tiles = ceil_div(len(x), block_m)
+    n_shares = max(1, min(gpu_of(x).sm_count // n_tiles, n_steps))
+    return n_tiles * n_shares, n_shares
 
 
 @remembered
-def add_adapter(x: Tensor, down: Tensor, up: Tensor, out: Tensor, scale: float) -> Tensor:
-    """Adds `low @ up` to `out`, which is contiguous, and returns `low = scale * x @ down`."""
-    (m, k), (rank, n) = x.shape, up.shape
-    low = x.new_empty((m, rank))
-    if low.numel():
-        config = _config(x, rank)
-        n_tiles = ceil_div(m, config["BLOCK_M"])
-        # With few rows, several programs work out the same `low`, and share out the columns.
-        n_shares = max(1, min(gpu_of(x).sm_count // n_tiles, ceil_div(n, config["BLOCK"])))
-        _adapter_kernel[(n_tiles * n_shares,)](
-            x, down, up, out, low, x.stride(), down.stride(), up.stride(),
-            m, n, k, rank, n_shares, scale, wants_tf32(x), **config,
+def _add_adapters(x: Tensor, scales: tuple[float, ...], *layers: Tensor) -> tuple[Tensor, ...]:
+    """Each layer is a, b, base and out, which may be base. Fills `out`, and returns each `low`."""
+    a, b, bases, outs = (tuple(t.contiguous() for t in layers[i::4]) for i in range(4))
+    (m, k), widths, ranks = x.shape, tuple(map(len, b)), tuple(map(len, a))
+    lows = tuple(x.new_empty((m, rank)) for rank in ranks)
+    if m:
+        config = _config(x, a)
+        n_programs, n_shares = _grid(x, config["BLOCK_M"], ceil_div(max(widths), config["BLOCK_N"]))
+        _adapter_kernel[(n_programs,)](
+            x.contiguous(), a, b, bases, outs, lows, m, k, widths, ranks, scales, n_shares,
+            wants_tf32(x), **config,
         )  # fmt: skip
-    return low
+    return lows
+
+
+@remembered
+def _add_adapters_backward(
+    x: Tensor, base: Tensor | None, grad_x: Tensor | None, scales: tuple[float, ...],
+    *layers: Tensor,
+) -> Tensor:  # fmt: skip
+    """Each layer is a, b and grad. Fills `grad_x`, which may be `base`, and returns `back`."""
+    a, b, grads = (tuple(t.contiguous() for t in layers[i::3]) for i in range(3))
+    (m, k), widths, ranks = x.shape, tuple(map(len, b)), tuple(map(len, a))
+    back = x.new_empty((m, sum(ranks)))
+    if m:
+        config = _config(x, a)
+        n_steps = 0 if grad_x is None else ceil_div(k, config["BLOCK_K"])
+        n_programs, n_shares = _grid(x, config["BLOCK_M"], n_steps)
+        _adapter_backward_kernel[(n_programs,)](
+            grads, a, b, base, grad_x, back, m, k, widths, ranks, scales, n_shares, sum(ranks),
+            wants_tf32(x), **config,
+        )  # fmt: skip
+    return back
+
+
+def _has_few_rows(x: Tensor) -> bool:
+    """Too few to give each SM a second program. Then launches cost more than bytes do."""
+    return math.prod(x.shape[:-1]) <= 16 * gpu_of(x).sm_count
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _layers_in(values: Sequence[Any]) -> list[Any]:
+    """Autograd sees only the tensors that are arguments, so layers are passed end to end."""
+    size = len(Adapted._fields)
+    return [values[i : i + size] for i in range(0, len(values), size)]
+
+
+def _launch_layers(x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
+    """Each layer's `out`, and then each one's `low`."""
+    rows, outs, factors = _rows(x), [], []
+    tensors: list[Tensor] = []
+    for weight, scales, base, a, b, scale in _layers_in(layers):
+        if base is not None:
+            out = new_like(base)
+        elif scales is not None:
+            base = out = launch_linear(rows, weight, scales, b.shape[0])
+        else:
+            base = out = plain_product(rows, weight.T)
+        # Autograd would not let the caller change a view in place.
+        outs.append(out.view(*x.shape[:-1], b.shape[0]).detach())
+        factors.append(scale)
+        tensors += a, b, base, out
+    return *outs, *_add_adapters(rows, tuple(factors), *tensors)
 
 
 def _launch(
-    x: Tensor, weight: Tensor, scales: Tensor | None, a: Tensor, b: Tensor, scale: float
-) -> tuple[Tensor, Tensor]:
-    """With `scales`, `weight` is the codes of a quantized one."""
-    out = plain_product(x, weight.T) if scales is None else launch_linear(x, weight, scales, len(b))
-    return out, add_adapter(x, a.T, b.T, out, scale)
+    x: Tensor, weight: Tensor | None, scales: Tensor | None, base: Tensor | None,
+    a: Tensor, b: Tensor, scale: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    out, low = _launch_layers(x, weight, scales, base, a, b, scale)
+    return out, low
 
 
 def _launch_backward(
-    grad: Tensor, weight: Tensor, scales: Tensor | None, a: Tensor, b: Tensor, scale: float
-) -> tuple[Tensor, Tensor]:
-    if scales is None:
-        grad_x = plain_product(grad, weight)
+    x: Tensor, grads: Sequence[Tensor], lows: Sequence[Tensor],
+    weights: Sequence[Tensor | None], scales: Sequence[Tensor | None],
+    a: Sequence[Tensor], b: Sequence[Tensor], factors: Sequence[float],
+    train_x: bool, train_a: bool, train_b: bool,
+) -> list[Tensor]:  # fmt: skip
+    """Those that are wanted of: `grad_x`, every `grad_a` in one matrix, and each `grad_b`."""
+    rows, grads = _rows(x), [_rows(grad).to(x.dtype) for grad in grads]
+    base = None
+    for grad, weight, weight_scales in zip(grads, weights, scales, strict=True):
+        if weight is None or not train_x:  # the first layer can skip the large products
+            continue
+        if weight_scales is not None:
+            weight = launch_dequantize(weight, weight_scales, (grad.shape[1], x.shape[-1]), x.dtype)
+        if base is None:
+            base = plain_product(grad, weight)
+        else:
+            add_product(base, grad, weight, first=False)
+    weight = None  # a dequantized one is large
+    grad_x = new_like(rows) if train_x and base is None else base
+    tensors = [t for layer in zip(a, b, grads, strict=True) for t in layer]
+    back = _add_adapters_backward(rows, base, grad_x, tuple(factors), *tensors)
+
+    pairs = [(back, rows)] * train_a + list(zip(grads, lows, strict=True)) * train_b
+    if _has_few_rows(rows):
+        gradients = list(thin_products(a[0].dtype, *(t for pair in pairs for t in pair)))
     else:
-        grad_x = launch_linear_backward(grad, weight, scales, a.shape[1])
-    return grad_x, add_adapter(grad, b, a, grad_x, scale)
+        gradients = [plain_product(left.T, right) for left, right in pairs]
+    return gradients if grad_x is None else [grad_x.view(x.shape), *gradients]
 
 
 def _fake(
-    x: Tensor, weight: Tensor, scales: Tensor | None, a: Tensor, b: Tensor, _: float
-) -> tuple:
-    return x.new_empty((x.shape[0], b.shape[0])), x.new_empty((x.shape[0], b.shape[1]))
+    x: Tensor, weight: Any, scales: Any, base: Tensor | None, a: Tensor, b: Tensor, _: float
+) -> tuple[Tensor, Tensor]:
+    out = x.new_empty((*x.shape[:-1], b.shape[0])) if base is None else new_like(base)
+    return out, x.new_empty((math.prod(x.shape[:-1]), a.shape[0]))
 
 
-def _fake_backward(
-    grad: Tensor, weight: Tensor, scales: Tensor | None, a: Tensor, b: Tensor, scale: float
-) -> tuple:
-    return _fake(grad, weight, scales, b.T, a.T, scale)
+def _fake_backward(x: Tensor, *rest: Any) -> list[Tensor]:
+    *_, a, b, _, train_x, train_a, train_b = rest
+    shapes = [(sum(t.shape[0] for t in a), x.shape[-1])] * train_a + [t.shape for t in b] * train_b
+    return [new_like(x)] * train_x + [a[0].new_empty(shape) for shape in shapes]
 
 
 _lora = Op("lora_linear", _launch, fake=_fake)
 _lora_backward = Op("lora_linear_backward", _launch_backward, fake=_fake_backward)
 
 
-def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    ctx.scale = inputs[5]
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs[:5], output[1])
+def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
+    weights, scales, _, a, b, ctx.factors = zip(*_layers_in(inputs[1:]), strict=True)
+    ctx.save_for_backward(inputs[0], *output[len(a) :], *weights, *scales, *a, *b)
 
 
-def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple:
-    if grad is None:
-        return (None,) * 6
-    x, weight, scales, a, b, low = ctx.saved_tensors
-    needs_x, needs_weight, _, needs_a, needs_b = ctx.needs_input_grad[:5]
-    if needs_x:
-        grad_x, back = _lora_backward(grad, weight, scales, a, b, ctx.scale)
-    else:  # the first layer, which can skip the large product
-        grad_x, back = None, product(grad, b) * ctx.scale
-    return (
-        grad_x,
-        product(grad.T, x) if needs_weight else None,
-        None,
-        product(back.T, x) if needs_a else None,
-        product(grad.T, low) if needs_b else None,
-        None,
+def _backward(ctx: Any, *grads: Tensor) -> tuple:
+    (x, *saved), n = ctx.saved_tensors, len(ctx.factors)
+    grads, (lows, weights, scales, a, b) = grads[:n], (saved[i * n : i * n + n] for i in range(5))
+    train_x, wanted = ctx.needs_input_grad[0], _layers_in(ctx.needs_input_grad[1:])
+    train_weights, _, train_bases, train_a, train_b, _ = zip(*wanted, strict=True)
+    found = _lora_backward(
+        x, grads, lows, weights, scales, a, b, ctx.factors, train_x, any(train_a), any(train_b)
     )
+    gradients = [found[0] if train_x else None]
+    grad_a = found[train_x].split_with_sizes([t.shape[0] for t in a]) if any(train_a) else ()
+    for i, grad in enumerate(grads):
+        gradients += (
+            product(_rows(grad).T, _rows(x)) if train_weights[i] else None,
+            None,
+            grad if train_bases[i] else None,
+            grad_a[i] if train_a[i] else None,
+            found[i - n] if train_b[i] else None,
+            None,
+        )
+    return tuple(gradients)
 
 
-_lora.set_gradient(_save, _backward)
+def _save_one(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+    ctx.set_materialize_grads(False)  # or autograd would fill a gradient of zeros for `low`
+    _save(ctx, inputs, output)
+
+
+def _backward_of_one(ctx: Any, grad: Tensor | None, _: None) -> tuple:
+    return (None,) * 7 if grad is None else _backward(ctx, grad)
+
+
+_lora.set_gradient(_save_one, _backward_of_one)
+
+
+class _LoraLinears(torch.autograd.Function):
+    """`_lora` for any number of layers, which an op's fixed signature cannot take."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        output = _launch_on_own_device(*inputs)
+        _save(ctx, inputs, output)
+        return output[: len(output) // 2]
+
+    backward = staticmethod(first_order_only(_backward))
+
+
+_launch_on_own_device = on_own_device(_launch_layers)
+
+
+def lora_linears(x: Tensor, layers: Sequence[Adapted]) -> Sequence[Tensor]:
+    """The outputs of up to three layers on one input. The caller has checked their tensors."""
+    dtype = layers[0].a.dtype
+    is_mixed = any(layer.a.dtype != dtype or layer.b.dtype != dtype for layer in layers)
+    # Every program reads all of the adapters, so with many rows it pays to halve their bytes first.
+    if torch.compiler.is_compiling() or is_mixed or not _has_few_rows(x):
+        layers = [
+            Adapted(weight, scales, base, a.to(x.dtype), b.to(x.dtype), scale)
+            for weight, scales, base, a, b, scale in layers
+        ]
+    if len(layers) == 1 or is_traced(x) or any(len(t.a) > _LARGEST_SHARED_RANK for t in layers):
+        return [_lora(x, *layer)[0] for layer in layers]
+    return _LoraLinears.apply(x, *(value for layer in layers for value in layer))
 
 
 def lora_linear(
@@ -169,11 +363,11 @@ def lora_linear(
     x = for_matmul(x)
     if isinstance(weight, QuantizedWeight):
         check_quantized("weight", weight, beside=x)
-        base, scales = weight.data, weight.scales
+        values, scales = weight.data, weight.scales
     else:
         check_tensor("weight", weight, beside=x)
-        base, scales = for_matmul(weight), None
-        check_tensor("weight", base, beside=x, dtypes=(x.dtype,))
+        values, scales = for_matmul(weight), None
+        check_tensor("weight", values, beside=x, dtypes=(x.dtype,))
     check_matrix("weight", weight.shape, x.shape[-1])
     check_tensor("a", a, beside=x)
     if a.ndim != 2 or a.shape[0] > LARGEST_RANK or a.shape[1] != x.shape[-1]:
@@ -182,6 +376,4 @@ def lora_linear(
         )
     check_tensor("b", b, beside=x, shape=(weight.shape[0], a.shape[0]))
     check_number("scale", scale, -1e30, 1e30)
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    out, _ = _lora(rows, base, scales, a.to(x.dtype), b.to(x.dtype), float(scale))
-    return out.view(*x.shape[:-1], weight.shape[0])
+    return lora_linears(x, [Adapted(values, scales, None, a, b, float(scale))])[0]
