@@ -9,11 +9,12 @@ hf.unpatch(model)
 from kernelbook.hf._inputs import model_inputs
 from kernelbook.hf._patch import patch, unpatch
 from kernelbook.hf._quantization import quantization_config, quantize
-from kernelbook.hf._report import Report
+from kernelbook.hf._report import LastCall, Report
 from kernelbook.hf.generation import Generator
 
 __all__ = [
     "Generator",
+    "LastCall",
     "Report",
     "model_inputs",
     "patch",
