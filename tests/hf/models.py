@@ -87,13 +87,13 @@ def step(model, **inputs):
     return {"loss": loss.detach(), **gradients}
 
 
-def assert_same(actual, expected):
-    """In fp32, to a few roundings of each tensor's largest element."""
+def assert_same(actual, expected, noise=0.0):
+    """In fp32, to a few roundings of each tensor's largest element, or else to `noise`."""
     if isinstance(expected, torch.Tensor):
         actual, expected = {"result": actual}, {"result": expected}
     assert actual.keys() == expected.keys()
     for name, value in expected.items():
-        allowed = 2e-5 * value.abs().max().item()
+        allowed = max(2e-5 * value.abs().max().item(), noise)
         torch.testing.assert_close({name: actual[name]}, {name: value}, rtol=0, atol=allowed)
 
 

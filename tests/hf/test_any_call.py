@@ -137,4 +137,6 @@ def test_the_patch_changes_nothing_but_what_documents_see(seed, monkeypatch):
         ids, matrix[:, None], positions, labels=labels[:, n_cached:],
         logits_to_keep=length - n_cached, **options,
     )  # fmt: skip
-    assert_same(_results(patched, output, reads_logits), _results(stock, expected, reads_logits))
+    results = _results(patched, output, reads_logits), _results(stock, expected, reads_logits)
+    # If each query that counts sees one key, q's gradient is 0, and both hold only rounding errors.
+    assert_same(*results, noise=1e-7)

@@ -49,6 +49,15 @@ def _control_kernel(out_ptr):
     )
 
 
+_KERNELS = (
+    _control_kernel,
+    _hopper_attention_kernel,
+    _hopper_backward_kernel,
+    _hopper_grad_q_kernel,
+    _hopper_grad_kv_kernel,
+)
+
+
 def _launch():
     hopper.suits_forward = hopper.suits_backward = whenever_hopper_can
     for dim in (128, 256):
@@ -60,14 +69,9 @@ def _launch():
 
 
 def _report(tool):
-    command = [
-        SANITIZER,
-        "--tool",
-        tool,
-        sys.executable,
-        "-m",
-        "tests.ops.test_attention_sanitizer",
-    ]
+    # Triton 3.8 tries an attribute that older drivers refuse, and then does without it.
+    options = ["--tool", tool, "--report-api-errors", "no"]
+    command = [SANITIZER, *options, sys.executable, "-m", "tests.ops.test_attention_sanitizer"]
     variables = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     result = subprocess.run(
         command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=600
@@ -85,6 +89,13 @@ def _place_of_def(kernel):
     return f"{os.path.basename(inspect.getfile(kernel.fn))}:{number}"
 
 
+def _readers_in_races(report):
+    """Where each hazard's read is, or None for two writes. Either side may be named first."""
+    for race in report.split("Race reported between")[1:]:
+        first, *others = re.findall(r"(\w+) access at .* in (\S+)", race)
+        yield from (dict([first, other]).get("Read") for other in others or [first])
+
+
 def test_no_access_is_stray():
     assert "ERROR SUMMARY: 0 errors" in _report("memcheck")
 
@@ -95,19 +106,10 @@ def test_racecheck_reports_only_what_it_does_for_any_kernel_with_partitions():
     No line of the source makes that read, so it is given the line of the `def`.
     """
     report = _report("racecheck")
-    races = set(re.findall(r"Race reported between (\w+) access at .* in (\S+)", report))
-    control, *ours = (
-        ("Read", _place_of_def(kernel))
-        for kernel in (
-            _control_kernel,
-            _hopper_attention_kernel,
-            _hopper_backward_kernel,
-            _hopper_grad_q_kernel,
-            _hopper_grad_kv_kernel,
-        )
-    )
+    control, *ours = map(_place_of_def, _KERNELS)
     assert "RACECHECK SUMMARY" in report, report
-    assert races <= ({control, *ours} if control in races else set()), report
+    readers = set(_readers_in_races(report))
+    assert readers <= ({control, *ours} if control in readers else set()), report
 
 
 if __name__ == "__main__":
