@@ -52,30 +52,51 @@ def _grpo(model, **options):
     return trl.GRPOTrainer(model, _reward, arguments, data, processing_class=_tokenizer())
 
 
-@pytest.mark.parametrize("when", ["before the trainer is built", "after"])
-@pytest.mark.parametrize("make", [_sft, _packed_sft, _dpo, _grpo])
-def test_two_steps_equal_the_stock_models(make, when, tmp_path):
-    start = tiny(eos_token_id=1)
-    start.save_pretrained(tmp_path / "model")  # DPO and GRPO load their reference from here
+def _two_steps(make, start, folder, when=None, adapt=lambda model: model):
+    """The losses and the weights that they lead to, and the kernels that ran. `when` to patch."""
+    start.save_pretrained(folder / "model")  # DPO and GRPO load their reference from here
     options = {
-        "output_dir": str(tmp_path / "run"), "max_steps": 2, "per_device_train_batch_size": 2,
+        "output_dir": str(folder / "run"), "max_steps": 2, "per_device_train_batch_size": 2,
         "learning_rate": 0.3, "optim": "sgd", "bf16": False, "logging_steps": 1,
         "save_strategy": "no", "report_to": [], "disable_tqdm": True, "use_cpu": not ON_GPU,
         "dataloader_pin_memory": False, "pad_to_multiple_of": 2,
     }  # fmt: skip
-    results = []
-    for patched in (False, True):
-        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model").to(DEVICE)
-        if patched and when != "after":
-            hf.patch(model)
-        trainer = make(model, **options)
-        if patched and when == "after":
-            hf.patch(trainer.model)
-        with counting_launches() as counts:
-            trainer.train()
-        losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-        results.append({"losses": 1 + torch.tensor(losses), **model.state_dict()})
-    assert {"rms_norm_backward", "rope", "swiglu_again", "grad_kv"} <= set(counts)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model").to(DEVICE)
+    if when == "before the trainer is built":
+        hf.patch(model)
+    trainer = make(adapt(model), **options)
+    if when == "after":
+        hf.patch(trainer.model)
+    with counting_launches() as counts:
+        trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     assert len(losses) == 2
-    assert not torch.equal(model.model.norm.weight, start.model.norm.weight)
-    assert_same(results[1], results[0])
+    return {"losses": 1 + torch.tensor(losses), **model.state_dict()}, set(counts)
+
+
+@pytest.mark.parametrize("when", ["before the trainer is built", "after"])
+@pytest.mark.parametrize("make", [_sft, _packed_sft, _dpo, _grpo])
+def test_two_steps_equal_the_stock_models(make, when, tmp_path):
+    start = tiny(eos_token_id=1)
+    expected, _ = _two_steps(make, start, tmp_path)
+    results, kernels = _two_steps(make, start, tmp_path, when)
+    assert {"rms_norm_backward", "rope", "swiglu_again", "grad_kv"} <= kernels
+    assert not torch.equal(results["model.norm.weight"], start.model.norm.weight)
+    assert_same(results, expected)
+
+
+def _with_lora(model):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    lora = peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")
+    return peft.get_peft_model(model, lora)
+
+
+@pytest.mark.parametrize("make", [_sft, _dpo])  # DPO switches adapters for its reference
+def test_two_steps_of_lora_equal_pefts(make, tmp_path):
+    start = tiny(eos_token_id=1)
+    expected, _ = _two_steps(make, start, tmp_path, adapt=_with_lora)
+    results, kernels = _two_steps(make, start, tmp_path, "after", _with_lora)
+    assert {"adapter", "adapter_backward"} <= kernels
+    assert results["model.layers.0.mlp.up_proj.lora_B.default.weight"].any()
+    assert_same(results, expected)
