@@ -66,12 +66,10 @@ def unpatch(model: Module) -> None:
 class _Patch:
     """All that was done to one model."""
 
-    adapters: lora.Adapters | None = None
-
     def __init__(self, model: Any, ops: dict[str, Any], runs_adapters: bool) -> None:
         self.model, self.family = model, family_of(model)
-        if runs_adapters and (ops["rope"] or ops["swiglu"]):  # whose forwards call the projections
-            self.adapters = lora.Adapters()
+        calls_projections = ops["rope"] or ops["swiglu"]
+        self.adapters = lora.Adapters() if runs_adapters and calls_projections else None
         self.stock_attention = model.config._attn_implementation
         self.added: dict[str, Any] = {}  # the attributes that the model was given
         self.hooks: list[Any] = []

@@ -36,11 +36,9 @@ class Replacement(Site):
     replacements of its own.
     """
 
-    adapters: Any = None  # the patch's `lora.Adapters`, if that switch is on
-
     def __init__(
         self, module: Module, function: Callable[..., Any], op: Any, family: Family,
-        adapters: Any = None,
+        adapters: Any = None,  # the patch's `lora.Adapters`, if that switch is on
     ) -> None:  # fmt: skip
         super().__init__(op)
         self.module: Any = module
