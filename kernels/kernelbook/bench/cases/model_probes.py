@@ -91,7 +91,8 @@ def cost_with_each(kernels: Mapping[str, Callable[..., Any]]) -> dict[str, Any]:
     calls = {"stock": functools.partial(both_passes, llama.stock)}
     for name, chosen in [*((name, {name: f}) for name, f in kernels.items()), ("all", kernels)]:
         twin = llama.variant(name, lambda twin: twin)
-        hf.patch(twin, **{switch: chosen.get(switch, False) for switch in models.KERNELS})
+        switches: dict[str, Any] = {key: chosen.get(key, False) for key in models.KERNELS}
+        hf.patch(twin, **switches)
         calls[name] = functools.partial(both_passes, twin)
     timings = race({name: Stopwatch(call, clock="step") for name, call in calls.items()})
     return {
