@@ -130,7 +130,7 @@ _TRIALS = {
             with as_if_on(find_gpu("H100", "gpu")):  # which is given the TMA kernel
                 CHECK(a, b)
         else:  # Hopper gives this to the Gluon kernel
-            CHECK(randn(700, 72, dtype=torch.float16), randn(72, 1160, dtype=torch.float16))
+            CHECK(randn(1100, 72, dtype=torch.float16), randn(72, 1160, dtype=torch.float16))
         """,
         "matmul",
         y="flops",

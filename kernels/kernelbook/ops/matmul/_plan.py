@@ -30,10 +30,10 @@ TMA_TF32 = TableEntry("matmul/tma-tf32", tiles(128, 128, 32, 4, 5))
 # Small enough that two programs share an SM, and one multiplies while the other stores.
 _PAIRED = tiles(128, 128, 64, 4, 3)
 
-# The Gluon kernel's tiles, each with as many stages as leave room for its output to be staged.
+# The Gluon kernel's tiles, each with as many stages as fit.
 SPECIALISED = [
     tiles(height, 128, 64, 4, stages)
-    for height, stages in [(64, 8), (96, 7), (128, 6), (160, 5), (192, 5), (256, 4), (288, 4)]
+    for height, stages in [(96, 7), (128, 6), (160, 5), (192, 5), (256, 4), (288, 4)]
 ]
 # Roughly how fast an H100's SM multiplies a tile of each area, as a share of its best.
 _SPEED = {

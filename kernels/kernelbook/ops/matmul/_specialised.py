@@ -185,9 +185,6 @@ def _consumer(
     ACTIVATION: gl.constexpr, A_TRANSPOSED: gl.constexpr, B_TRANSPOSED: gl.constexpr,
     TOP: gl.constexpr, BOTTOM: gl.constexpr, PIECE: gl.constexpr,
 ):  # fmt: skip
-    # This lies past the last row, so it writes nothing. But it has TMA fetch the descriptor now,
-    # during the first K loop, and not when the first tile is waiting to leave.
-    async_store(Out, [sizes[0], 0], staging.index(0))
     step = _multiply_tiles(
         Out, bias_ptr, staging, ring, gl.to_tensor(0), 0, n_whole, sizes, HALF, ACTIVATION,
         A_TRANSPOSED, B_TRANSPOSED, TOP + BOTTOM, TOP, BOTTOM,
