@@ -27,6 +27,7 @@ from kernelbook.formats import QuantizedWeight
 from kernelbook.ops._cublas import add_product, plain_product, product
 from kernelbook.ops._thin_products import load_tile, thin_products
 from kernelbook.ops._tiles import dot, wants_tf32
+from kernelbook.ops.matmul.dense import _rows
 from kernelbook.ops.quant.checks import check_matrix, check_quantized
 from kernelbook.ops.quant.dequantize import launch_dequantize
 from kernelbook.ops.quant.linear import launch_linear
@@ -195,10 +196,6 @@ def _add_adapters_backward(
 def _has_few_rows(x: Tensor) -> bool:
     """Too few to give each SM a second program. Then launches cost more than bytes do."""
     return math.prod(x.shape[:-1]) <= 16 * gpu_of(x).sm_count
-
-
-def _rows(x: Tensor) -> Tensor:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _layers_in(values: Sequence[Any]) -> list[Any]:
