@@ -9,11 +9,13 @@ from typing import Any, NoReturn
 import torch
 from torch.nn import Module
 
-from kernelbook.hf import _decoder, attention, layers, lora, loss
+from kernelbook.hf import _decoder, attention, block, layers, lora, loss
 from kernelbook.hf._own_ops import op_for
 from kernelbook.hf._report import Report
 from kernelbook.hf._support import family_of, find_model, norms_of, obstacle
+from kernelbook.hf.model import Unpadding, model_forward
 from kernelbook.hf.replacement import NOT_CALLED, Replacement, Site, replacement_of
+from kernelbook.ops.rms_norm import rms_norm
 from kernelbook.runtime import check_flag
 
 Switch = bool | Callable[..., Any]
@@ -30,16 +32,19 @@ def patch(
     attention: Switch = True,
     loss: Switch = True,
     lora: bool = True,
+    unpad: bool = True,
 ) -> Report:
     """Makes this Llama, Mistral, Qwen2 or Qwen3 run the book's kernels, and no other model.
 
     A switch also takes a function of your own, with the signature of `rms_norm`, `rope`, `swiglu`,
     `attention` or `linear_cross_entropy`. `lora` is for PEFT's adapters, whether they are added
-    before or after. The model's parameters, state dict and results stay as they are, except that
-    packed documents never see each other. If a kernel could never run in it, this raises an error
-    and changes nothing. A second call takes the place of the first.
+    before or after. `unpad` runs a padded training batch on its real tokens alone. The model's
+    parameters, state dict and results stay as they are, except that packed documents never see
+    each other. If a kernel could never run in it, this raises an error and changes nothing. A
+    second call takes the place of the first.
     """
     check_flag("lora", lora)
+    check_flag("unpad", unpad)
     wanted = {"norms": norms, "rope": rope, "swiglu": swiglu, "attention": attention, "loss": loss}
     ops = {kernel: op_for(kernel, choice) for kernel, choice in wanted.items()}
     model = find_model(model)
@@ -51,7 +56,7 @@ def patch(
                 f"Nothing was changed. Pass {kernel}=False to patch the rest."
             )
     unpatch(model)
-    applied = vars(model)[_ATTRIBUTE] = _Patch(model, ops, lora)
+    applied = vars(model)[_ATTRIBUTE] = _Patch(model, ops, lora, unpad)
     replaced = {kernel: tuple(sites) for kernel, sites in applied.sites.items()}
     replaced |= {kernel: tuple(found) for kernel, found in applied.adapter_outcomes().items()}
     return Report(type(model).__name__, replaced, weakref.WeakMethod(applied.outcomes))
@@ -66,7 +71,7 @@ def unpatch(model: Module) -> None:
 class _Patch:
     """All that was done to one model."""
 
-    def __init__(self, model: Any, ops: dict[str, Any], runs_adapters: bool) -> None:
+    def __init__(self, model: Any, ops: dict[str, Any], runs_adapters: bool, unpads: bool) -> None:
         self.model, self.family = model, family_of(model)
         calls_projections = ops["rope"] or ops["swiglu"]
         self.adapters = lora.Adapters() if runs_adapters and calls_projections else None
@@ -82,6 +87,9 @@ class _Patch:
         self._add("_replicate_for_data_parallel", _refuse_data_parallel)
         entry = functools.partial(_decoder.decoder_forward, self.forget_last_call)
         Replacement(model.base_model, entry, None, self.family)
+        self.unpadding = Unpadding()
+        if unpads and ops["attention"] and ops["loss"]:
+            Replacement(model, model_forward, self.unpadding, self.family)
         names = {module: name or "the model" for name, module in model.named_modules()}
         self.sites = {
             kernel: {names[module]: site for module, site in self._apply(kernel, op)} if op else {}
@@ -90,18 +98,20 @@ class _Patch:
 
     def _apply(self, kernel: str, op: Any) -> list[tuple[Module, Site]]:
         model, blocks = self.model, self.model.base_model.layers
-        attentions = [block.self_attn for block in blocks]
+        attentions = [each.self_attn for each in blocks]
 
         def replace(modules: list[Any], function: Any) -> list[tuple[Module, Site]]:
             return [(m, Replacement(m, function, op, self.family, self.adapters)) for m in modules]
 
         match kernel:
             case "norms":
+                if op is rms_norm:
+                    replace(list(blocks), block.block_forward)
                 return replace(norms_of(model), layers.norm_forward)
             case "rope":
                 return replace(attentions, layers.attention_layer_forward)
             case "swiglu":
-                return replace([block.mlp for block in blocks], layers.mlp_forward)
+                return replace([each.mlp for each in blocks], layers.mlp_forward)
             case "attention":
                 self._choose_our_attention()
                 sites = [attention.AttentionSite(op, self.stock_attention) for _ in attentions]
@@ -154,6 +164,8 @@ class _Patch:
                 site.why_not = NOT_CALLED
         if self.adapters and not self.was_compiled:
             self.adapters.why_not.clear()
+        if not self.was_compiled:
+            self.unpadding.outcome = {}
 
     def outcomes(self) -> dict[str, dict[str, str | None]]:
         modules = dict(self.model.named_modules())
@@ -165,6 +177,8 @@ class _Patch:
             found["loss"]["lm_head"] = why
         elif found["loss"].get("lm_head", "") is None and found["loss"]["the model"]:
             found["loss"]["lm_head"] = "there was no loss to fuse it with"
+        if self.unpadding.outcome and not self.was_compiled:
+            found["unpad"] = self.unpadding.outcome
         return found | self.adapter_outcomes()
 
     def adapter_outcomes(self) -> dict[str, dict[str, str | None]]:

@@ -1,8 +1,8 @@
 """The norms, the MLP and RoPE of a patched model.
 
 In each forward, `this` is the `Replacement`. Its `op` is the book's kernel or the reader's, and its
-`stock` is the forward that was there before. `project` calls linear layers, unless they have
-adapters that our LoRA kernels can run.
+`stock` is the forward that was there before. `project` calls linear layers, or does the work of
+several as one op.
 """
 
 import sys
@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from kernelbook.hf.lora import project
+from kernelbook.hf.projections import is_plain, project
 from kernelbook.hf.replacement import Replacement, is_transformers_own, unreadable
 from kernelbook.ops.swiglu import swiglu
 from kernelbook.ops.swiglu_linear import swiglu_linear
@@ -31,7 +31,7 @@ def mlp_forward(this: Replacement, x: Tensor) -> Tensor:
         return this.stock(x)
     gate, up = project(this.adapters, x, mlp.gate_proj, mlp.up_proj)
     down = mlp.down_proj
-    if this.op is swiglu and _is_only_a_weight(down):
+    if this.op is swiglu and is_plain(down) and down.bias is None:
         return swiglu_linear(gate, up, down.weight)
     return project(this.adapters, this.op(gate, up), down)[0]
 
@@ -46,12 +46,6 @@ def _more_than_silu(activation: nn.Module) -> str | None:
     if is_observed(activation):
         return "its act_fn has a hook, or a forward of its own"
     return None
-
-
-def _is_only_a_weight(layer: nn.Module) -> bool:
-    """Whether nothing is lost by not calling it. An adapter or a hook may come at any time."""
-    is_plain = type(layer) is nn.Linear and type(layer.weight) is nn.Parameter
-    return is_plain and layer.bias is None and not is_observed(layer)
 
 
 def attention_layer_forward(this: Replacement, *args: Any, **kwargs: Any) -> Any:

@@ -25,13 +25,14 @@ class LazyLogits(Tensor):
     hidden: Tensor
     weight: Tensor
     computed: Tensor | None
+    rest: Callable[[], Tensor] | None = None  # gives the rows for which `hidden` has only zeros
 
     def read(self) -> Tensor:
         """An ordinary tensor, with the values and the way back for their gradient."""
         raise NotImplementedError
 
     def _copy(self, like: Tensor) -> "LazyLogits":
-        return lazy_logits(self.hidden, self.weight, like)
+        return lazy_logits(self.hidden, self.weight, like, self.rest)
 
     @classmethod
     def __torch_function__(
@@ -54,19 +55,23 @@ class LazyLogits(Tensor):
         return func(*args, **kwargs)
 
 
-def lazy_logits(hidden: Tensor, weight: Tensor, like: Tensor | None = None) -> LazyLogits:
+def lazy_logits(
+    hidden: Tensor, weight: Tensor, like: Tensor | None = None,
+    rest: Callable[[], Tensor] | None = None,
+) -> LazyLogits:  # fmt: skip
     """`like` has the dtype and the device that they are to have."""
     like = hidden if like is None else like
     if torch.compiler.is_compiling():
         return _CompiledLogits.of(hidden, weight, like)
     logits = _Unread.apply(hidden, weight, like.dtype, like.device)
-    logits.hidden, logits.weight = hidden, weight
+    logits.hidden, logits.weight, logits.rest = hidden, weight, rest
     return logits
 
 
 def _product(logits: LazyLogits) -> Tensor:
-    with torch.autocast(logits.hidden.device.type, enabled=False):
-        return F.linear(logits.hidden, logits.weight).to(logits.device, logits.dtype)
+    hidden = logits.hidden if logits.rest is None else logits.hidden + logits.rest()
+    with torch.autocast(hidden.device.type, enabled=False):
+        return F.linear(hidden, logits.weight).to(logits.device, logits.dtype)
 
 
 class _EagerLogits(LazyLogits):
@@ -78,7 +83,8 @@ class _EagerLogits(LazyLogits):
         if self.computed is None:
             # Whoever reads first may want no gradient, and the next reader may.
             with torch.inference_mode(False), torch.enable_grad():
-                self.computed = _Read.apply(self)
+                rest = () if self.rest is None else (self.rest(), self.weight)
+                self.computed = _Read.apply(self, *rest)
         return self.computed
 
     def worked_out(self) -> Tensor:
@@ -114,21 +120,27 @@ class _Unread(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return None, None, None, None
-        (hidden, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
-        grad = grad.to(hidden)
-        grad_hidden = grad @ weight if wanted[0] else None
-        grad_weight = grad.flatten(0, -2).T @ hidden.flatten(0, -2) if wanted[1] else None
-        return grad_hidden, grad_weight, None, None
+        return *_gradients(grad, *ctx.saved_tensors, *ctx.needs_input_grad[:2]), None, None
 
 
 class _Read(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: _EagerLogits) -> Tensor:
+    def forward(ctx: Any, logits: _EagerLogits, *rest_and_weight: Tensor) -> Tensor:
+        ctx.save_for_backward(*rest_and_weight)
         return logits.worked_out().detach()  # a view could not be changed in place
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rest_and_weight, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        return grad, *(_gradients(grad, *rest_and_weight, *wanted) if wanted else ())
+
+
+def _gradients(
+    grad: Tensor, hidden: Tensor, weight: Tensor, train_hidden: bool, train_weight: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    grad = grad.to(hidden)
+    grad_weight = grad.flatten(0, -2).T @ hidden.flatten(0, -2) if train_weight else None
+    return grad @ weight if train_hidden else None, grad_weight
 
 
 class _CompiledLogits(LazyLogits):

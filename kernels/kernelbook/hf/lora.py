@@ -73,15 +73,6 @@ class Adapters:
         return None if why_not else names[0]
 
 
-def project(adapters: Adapters | None, x: Tensor, *layers: nn.Module) -> list[Tensor]:
-    """What each of these linear layers makes of x."""
-    if adapters is not None:
-        for layer in layers:
-            if is_adapted(layer):
-                return adapters.project(x, layers)
-    return [layer(x) for layer in layers]
-
-
 def is_adapted(layer: nn.Module) -> bool:
     """Whether it is one of PEFT's LoRA layers, of any kind."""
     return "lora_variant" in layer.__dict__

@@ -13,7 +13,14 @@ from torch import Tensor, nn
 
 from kernelbook.hf.documents import may_look_at
 from kernelbook.hf.logits import LazyLogits, lazy_logits
-from kernelbook.hf.replacement import Replacement, Site, current_forward, is_fsdps, unreadable
+from kernelbook.hf.replacement import (
+    Replacement,
+    Site,
+    current_forward,
+    is_fsdps,
+    replacement_of,
+    unreadable,
+)
 from kernelbook.ops.cross_entropy import cross_entropy
 from kernelbook.ops.linear_cross_entropy import linear_cross_entropy
 from kernelbook.packing import IGNORE_INDEX
@@ -95,6 +102,15 @@ def more_than_a_product(head: Any) -> str | None:
     if type(head.weight).__name__ not in ("Parameter", "DTensor"):
         return f"its weight is a {type(head.weight).__name__}"
     return None if head.bias is None else "it has a bias"
+
+
+def will_be_fused(model: Any) -> bool:
+    """Whether a call with labels would now leave the logits unread."""
+    head, site = model.lm_head, replacement_of(model.lm_head)
+    is_ours = getattr(vars(model).get("_loss_function"), "func", None) is causal_lm_loss
+    if not (is_ours and site is not None and site.is_in_place()):
+        return False
+    return _why_logits_are_stored(head, head.weight.new_empty((0, 0, 0))) is None
 
 
 def _why_logits_are_stored(head: Any, hidden: Tensor) -> str | None:

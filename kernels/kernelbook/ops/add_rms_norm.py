@@ -14,8 +14,8 @@ from torch import Tensor
 
 from kernelbook.ops._wide_norm import WIDEST_IN_REGISTERS
 from kernelbook.ops.add import _launch as _launch_add
-from kernelbook.ops.rms_norm import _check, _normalise, _output_dtype, _rms_norm_backward
-from kernelbook.runtime import Op, check_tensor, new_like, remembered
+from kernelbook.ops.rms_norm import _check, _normalise, _output_dtype, _rms_norm_backward, rms_norm
+from kernelbook.runtime import Op, check_tensor, first_order_only, new_like, remembered
 
 
 def _allocate(
@@ -84,3 +84,30 @@ def add_rms_norm(
     total_dtype = torch.promote_types(x.dtype, residual.dtype)
     dtype = _output_dtype(x, total_dtype, weight, cast_before_weight)
     return _add_rms_norm(x, residual, weight, float(eps), cast_before_weight, dtype)
+
+
+class RmsNormAndResidual(torch.autograd.Function):
+    """`rms_norm(x, weight)` and x itself, for a norm whose input has already been added up.
+
+    Whatever uses the second result in place of x sends its gradient through the norm's backward
+    kernel, which adds it on the way. That saves what `add_rms_norm` saves in the backward pass.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, eps: float, cast_before_weight: bool
+    ) -> tuple[Tensor, Tensor]:
+        output = rms_norm(x, weight, eps, cast_before_weight=cast_before_weight), x
+        _save(ctx, (x, None, weight, float(eps)), output)
+        return output
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, grad_out: Tensor | None, grad_x: Tensor | None) -> tuple:
+        if grad_out is None:
+            return grad_x, None, None, None
+        train_weight = ctx.needs_input_grad[1]
+        grad_x, grad_weight = _rms_norm_backward(
+            *ctx.saved_tensors, grad_out, grad_x, ctx.eps, train_weight
+        )
+        return grad_x, grad_weight if train_weight else None, None, None

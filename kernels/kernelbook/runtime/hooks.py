@@ -37,6 +37,11 @@ def forward_hooks(modules: Iterable[Module]) -> list[Callable[..., Any]]:
     return [hook for table in tables for hook in table.values()]
 
 
+def every_hook(module: Module) -> list[Callable[..., Any]]:
+    """All that would run around its forward or its backward pass."""
+    return [*forward_hooks([module]), *output_hooks(module)] if has_hooks(module) else []
+
+
 def output_hooks(module: Module) -> list[Callable[..., Any]]:
     """Those that would be given its output, or that output's gradient."""
     tables = (
