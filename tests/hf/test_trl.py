@@ -52,14 +52,14 @@ def _grpo(model, **options):
     return trl.GRPOTrainer(model, _reward, arguments, data, processing_class=_tokenizer())
 
 
-def _two_steps(make, start, folder, when=None, adapt=lambda model: model):
-    """The losses and the weights that they lead to, and the kernels that ran. `when` to patch."""
+def _two_steps(make, start, folder, when=None, adapt=lambda model: model, **more):
+    """What is logged, the weights that it leads to, and the kernels that ran. `when` to patch."""
     start.save_pretrained(folder / "model")  # DPO and GRPO load their reference from here
     options = {
         "output_dir": str(folder / "run"), "max_steps": 2, "per_device_train_batch_size": 2,
         "learning_rate": 0.3, "optim": "sgd", "bf16": False, "logging_steps": 1,
         "save_strategy": "no", "report_to": [], "disable_tqdm": True, "use_cpu": not ON_GPU,
-        "dataloader_pin_memory": False, "pad_to_multiple_of": 2,
+        "dataloader_pin_memory": False, "pad_to_multiple_of": 2, **more,
     }  # fmt: skip
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model").to(DEVICE)
     if when == "before the trainer is built":
@@ -69,9 +69,11 @@ def _two_steps(make, start, folder, when=None, adapt=lambda model: model):
         hf.patch(trainer.model)
     with counting_launches() as counts:
         trainer.train()
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    assert len(losses) == 2
-    return {"losses": 1 + torch.tensor(losses), **model.state_dict()}, set(counts)
+    first, second = (entry for entry in trainer.state.log_history if "loss" in entry)
+    names = [name for name in first if "time" not in name and "second" not in name]
+    assert {"loss", "entropy", "grad_norm"} <= set(names)
+    logged = {name: torch.tensor([1.0, first[name], second[name]]) for name in names}
+    return logged | model.state_dict(), set(counts)
 
 
 @pytest.mark.parametrize("when", ["before the trainer is built", "after"])
@@ -80,7 +82,7 @@ def test_two_steps_equal_the_stock_models(make, when, tmp_path):
     start = tiny(eos_token_id=1)
     expected, _ = _two_steps(make, start, tmp_path)
     results, kernels = _two_steps(make, start, tmp_path, when)
-    assert {"rms_norm_backward", "rope", "swiglu_again", "grad_kv"} <= kernels
+    assert {"rms_norm_backward", "rope", "swiglu_again", "grad_kv", "logprobs_backward"} <= kernels
     assert not torch.equal(results["model.norm.weight"], start.model.norm.weight)
     assert_same(results, expected)
 
@@ -92,11 +94,29 @@ def _with_lora(model):
     return peft.get_peft_model(model, lora)
 
 
-@pytest.mark.parametrize("make", [_sft, _dpo])  # DPO switches adapters for its reference
-def test_two_steps_of_lora_equal_pefts(make, tmp_path):
+@pytest.mark.parametrize("when", ["before the trainer is built", "after"])
+@pytest.mark.parametrize("make", [_sft, _dpo, _grpo])  # two switch adapters for their reference
+def test_two_steps_of_lora_equal_pefts(make, when, tmp_path):
     start = tiny(eos_token_id=1)
     expected, _ = _two_steps(make, start, tmp_path, adapt=_with_lora)
-    results, kernels = _two_steps(make, start, tmp_path, "after", _with_lora)
-    assert {"adapter", "adapter_backward"} <= kernels
+    results, kernels = _two_steps(make, start, tmp_path, when, _with_lora)
+    assert {"adapter", "adapter_backward", "logprobs_backward"} <= kernels
     assert results["model.layers.0.mlp.up_proj.lora_B.default.weight"].any()
     assert_same(results, expected)
+
+
+@pytest.mark.parametrize("when", ["before the trainer is built", "after"])
+def test_our_head_runs_under_mixed_precision(when, tmp_path):
+    """Accelerate wraps the forward before the trainer first calls the model."""
+    start = tiny(eos_token_id=1)
+    expected, _ = _two_steps(_sft, start, tmp_path, bf16=True)
+    results, kernels = _two_steps(_sft, start, tmp_path, when, bf16=True)
+    assert "logprobs_backward" in kernels
+    for name in ("loss", "entropy", "grad_norm"):
+        torch.testing.assert_close(results[name], expected[name], rtol=0.03, atol=0)
+
+
+def test_grpo_at_another_temperature(tmp_path):
+    start = tiny(eos_token_id=1)
+    expected, _ = _two_steps(_grpo, start, tmp_path, temperature=0.7)
+    assert_same(_two_steps(_grpo, start, tmp_path, "after", temperature=0.7)[0], expected)

@@ -151,3 +151,19 @@ def test_peak_memory():
     assert peak_bytes(lambda: _step(inputs, keep_bytes=0)) < logits_bytes * 0.2
     with torch.no_grad():
         assert peak_bytes(lambda: kb.token_logprobs(*inputs)) < logits_bytes * 0.15
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_is_top1_agrees_with_argmax_where_logits_tie(dtype, monkeypatch):
+    """Small integers make every logit exact. A chunk here is two blocks, and there are several."""
+    monkeypatch.setattr(shipped, "_config", lambda _: {"BLOCK": 32})
+    vocab = 200
+    weight = torch.randint(-1, 2, (vocab, 8), device=DEVICE).to(dtype)
+    weight[[5, 9, 40, 64, 199]] = 2
+    weight[[100, 101, 195]] = -2
+    target = torch.tensor([5, 9, 40, 64, 199, 0, -100, 100, 101, 195], device=DEVICE)
+    hidden = weight.new_ones(len(target), 8)
+    hidden[7:] = -1
+    hits = shipped.is_top1(shipped.score_tokens(hidden, weight, target, temperature=0.7)[2])
+    assert hits.tolist() == ((hidden @ weight.T).argmax(-1) == target).tolist()
+    assert hits.sum() == 2

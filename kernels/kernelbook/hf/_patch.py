@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch.nn import Module
 
-from kernelbook.hf import _decoder, attention, layers, lora, loss
+from kernelbook.hf import _decoder, attention, layers, lora, loss, trl_head
 from kernelbook.hf._own_ops import op_for
 from kernelbook.hf._report import Report
 from kernelbook.hf._support import family_of, find_model, norms_of, obstacle
@@ -112,7 +112,11 @@ class _Patch:
         self._add("_loss_function", functools.partial(loss.causal_lm_loss, whole))
         self.hooks.append(model.register_forward_hook(loss.read_if_there_is_no_loss))
         heads = [] if loss.more_than_a_product(model.lm_head) else [model.lm_head]
-        return [*replace(heads, loss.head_forward), (model, whole)]
+        found = [*replace(heads, loss.head_forward), (model, whole)]
+        self._add(trl_head.SITES, [site for _, site in found])
+        self._add("train", functools.partial(trl_head.train, model))
+        trl_head.put_in(model)
+        return found
 
     def _choose_our_attention(self) -> None:
         # The choice lives in the config, which other models may share.
@@ -144,6 +148,7 @@ class _Patch:
                 del vars(self.model)[name]
         for hook in self.hooks:
             hook.remove()
+        trl_head.take_out(self.model)
         if self.had_hub_kernels:
             _use_hub_kernels(self.model, True)
 
@@ -165,6 +170,8 @@ class _Patch:
             found["loss"]["lm_head"] = why
         elif found["loss"].get("lm_head", "") is None and found["loss"]["the model"]:
             found["loss"]["lm_head"] = "there was no loss to fuse it with"
+        if found["loss"].get("the model") == NOT_CALLED and (why := trl_head.left_out(self.model)):
+            found["loss"]["the model"] = why
         return found | self.adapter_outcomes()
 
     def adapter_outcomes(self) -> dict[str, dict[str, str | None]]:

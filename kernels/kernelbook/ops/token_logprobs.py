@@ -43,6 +43,8 @@ _ROUND = 64  # cuBLAS's fast kernels need round sizes
 _N_CHUNKS, _LARGEST_CHUNK_BYTES, _FEWEST_WORDS = 8, 2**29, 4096
 _MOST_KEPT_PERCENT = 75  # of the chunks
 _BLOCK, _WARPS = 4096, 4
+# For each token: a running maximum, two running sums, its target's logit, and the largest before it.
+_N_STATS = tl.constexpr(5)
 _LOWEST = tl.constexpr(-1e30)  # stands for -inf, which would give NaN when multiplied by 0
 
 
@@ -63,7 +65,8 @@ def _logprobs_kernel(
     if target == ignore_index:
         return
     logits_ptr += row * stride
-    stats_ptr += row * 4  # the running maximum, two running sums, and the target's logit
+    stats_ptr += row * _N_STATS
+    target_col = target - first_word
 
     # With shifted = z - row_max, the sums are of exp(scale * shifted), and of that times shifted.
     row_max, exp_sum, moment = tl.load(stats_ptr), tl.load(stats_ptr + 1), tl.load(stats_ptr + 2)
@@ -71,6 +74,10 @@ def _logprobs_kernel(
         cols = start + tl.arange(0, BLOCK)
         z = _capped(tl.load(logits_ptr + cols, cols < n_words), softcap)
         z = tl.where(cols < n_words, z, _LOWEST)
+        if (target_col >= start) & (target_col < tl.minimum(start + BLOCK, n_words)):
+            earlier = tl.where(cols < target_col.to(tl.int32), z, _LOWEST)
+            tl.store(stats_ptr + 3, _capped(tl.load(logits_ptr + target_col), softcap))
+            tl.store(stats_ptr + 4, tl.maximum(row_max, tl.max(earlier)))
         new_max = tl.maximum(row_max, tl.max(z))
         drop, shifted = row_max - new_max, z - new_max
         rescale, exps = _scaled_exp(drop, scale), _scaled_exp(shifted, scale)
@@ -80,10 +87,6 @@ def _logprobs_kernel(
     tl.store(stats_ptr, row_max)
     tl.store(stats_ptr + 1, exp_sum)
     tl.store(stats_ptr + 2, moment)
-
-    target_col = target - first_word
-    if (target_col >= 0) & (target_col < n_words):
-        tl.store(stats_ptr + 3, _capped(tl.load(logits_ptr + target_col), softcap))
 
 
 @triton.jit(do_not_specialize=["first_word", "ignore_index"])
@@ -95,7 +98,7 @@ def _logprobs_backward_kernel(
     cols = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     logits = _capped(tl.load(logits_ptr + row * stride + cols, cols < n_words), softcap)
     target = tl.load(target_ptr + row)
-    stats_ptr += row * 4
+    stats_ptr += row * _N_STATS
     row_max, exp_sum, moment = tl.load(stats_ptr), tl.load(stats_ptr + 1), tl.load(stats_ptr + 2)
 
     shifted = logits - row_max
@@ -137,8 +140,8 @@ def _allocate(hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tenso
     fitting = keep_bytes // (sym_max(1, n_tokens) * width * hidden.element_size())
     n_kept = sym_min(fitting, ceil_div(vocab, width) * _MOST_KEPT_PERCENT // 100)
     logprobs, entropy = (hidden.new_empty(n_tokens, dtype=torch.float32) for _ in range(2))
-    stats, kept = logprobs.new_empty((n_tokens, 4)), hidden.new_empty((n_kept, n_tokens, width))
-    return logprobs, entropy, stats, kept
+    stats = logprobs.new_empty((n_tokens, _N_STATS.value))
+    return logprobs, entropy, stats, hidden.new_empty((n_kept, n_tokens, width))
 
 
 def _launch(
@@ -154,7 +157,7 @@ def _launch(
     if len(hidden) == 0:
         return outputs
     target, vocab = target.contiguous(), len(weight)
-    row_max, exp_sum, moment, target_logit = stats.zero_().unbind(dim=1)
+    row_max, exp_sum, moment, target_logit, _ = stats.zero_().unbind(dim=1)
     row_max.fill_(_LOWEST.value)
     # A label out of range poisons its row, since raising an error would mean waiting for the GPU.
     ignored = target == ignore_index
@@ -265,6 +268,14 @@ def token_logprobs(
     quarters of these chunks are kept for the backward pass, as far as `keep_bytes` allows. It makes
     the others again, so 0 takes the least memory and the most time. The results are the same.
     """
+    return score_tokens(hidden, weight, target, temperature, softcap, ignore_index, keep_bytes)[:2]
+
+
+def score_tokens(
+    hidden: Tensor, weight: Tensor, target: Tensor, temperature: float = 1.0,
+    softcap: float | None = None, ignore_index: int = -100, keep_bytes: int = 2**31,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """`token_logprobs`, and the statistics that `is_top1` reads."""
     check_rows("hidden", hidden)
     check_tensor("weight", weight, beside=hidden)
     if weight.ndim != 2 or weight.shape[0] == 0 or weight.shape[1] != hidden.shape[-1]:
@@ -289,5 +300,11 @@ def token_logprobs(
     labels = target.reshape(-1)
     rows = hidden.reshape(labels.shape[0], hidden.shape[-1])
     options = (ignore_index, 1 / float(temperature), softcap, keep_bytes)
-    logprobs, entropy, _, _ = _token_logprobs(rows, weight, labels, *options)
-    return logprobs.view(target.shape), entropy.view(target.shape)
+    logprobs, entropy, stats, _ = _token_logprobs(rows, weight, labels, *options)
+    return logprobs.view(target.shape), entropy.view(target.shape), stats
+
+
+def is_top1(stats: Tensor) -> Tensor:
+    """Whether `argmax` would choose each target. In 16 bits logits often tie: the first wins."""
+    row_max, _, _, target_logit, largest_before = stats.unbind(dim=1)
+    return (target_logit == row_max) & (target_logit > largest_before)

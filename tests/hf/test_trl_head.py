@@ -1,0 +1,157 @@
+"""Our head stands in for TRL's in one model, and says so when it cannot."""
+
+import copy
+import functools
+import pickle
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import kernelbook
+from kernelbook import hf
+from tests.hf.models import VOCAB, assert_same, counting_launches, only, tiny, tokens
+
+trl, utils = pytest.importorskip("trl"), pytest.importorskip("trl.trainer.utils")
+accelerate = pytest.importorskip("accelerate")
+
+OUTPUTS = ("log_probs", "entropy", "mean_logits", "is_top1")
+
+
+def _twins(model=None, switches=None, **options):
+    stock = model or tiny()
+    patched = copy.deepcopy(stock)
+    for model in (stock, patched):
+        utils.add_fused_lm_head(model, **{"outputs": OUTPUTS} | options)
+    return stock, patched, hf.patch(patched, **only("loss") | (switches or {}))
+
+
+def _step(model, ids, labels=None, **inputs):
+    model.zero_grad()
+    output = model(ids, labels=ids if labels is None else labels, fused_lm_head=True, **inputs)
+    (output.loss + 0.1 * output.entropy.sum()).backward()
+    gradients = {name: p.grad for name, p in model.named_parameters()}
+    return {name: value.detach().float() for name, value in output.items()} | gradients
+
+
+def _runs_ours(model):
+    with counting_launches() as counts:
+        _step(model, tokens())
+    return "logprobs" in counts
+
+
+@pytest.mark.parametrize("ignored", [slice(0), slice(0, 6), slice(None)], ids=str)
+def test_every_output_and_gradient_equals_trls(ignored):
+    stock, patched, report = _twins(temperature=0.7)
+    ids = tokens()
+    labels = ids.clone()
+    labels[:, 1::2] = stock(ids).logits.argmax(-1)[:, :-1:2]
+    labels[:, ignored] = -100
+    expected = _step(stock, ids, labels)
+    assert expected["is_top1"].any() == (labels != -100).any()
+    assert_same(_step(patched, ids, labels), expected)
+    assert report.last_call().ran["loss"] == ("lm_head", "the model")
+
+
+def test_ignored_rows_cost_no_product():
+    _, patched, _ = _twins()
+    ids = tokens()
+
+    def flops(n_ignored):
+        labels = ids.clone()
+        labels[:, : 1 + n_ignored] = -100
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            patched(ids, labels=labels, fused_lm_head=True)
+        return counter.get_total_flops()
+
+    assert flops(0) - flops(5) == 2 * (5 * len(ids)) * patched.config.hidden_size * VOCAB
+
+
+@pytest.mark.parametrize("mixed_precision", [False, True])
+def test_only_the_patched_model_changes_and_only_until_it_is_unpatched(mixed_precision):
+    before = dict(vars(utils))
+    stock, patched, _ = _twins()
+    if mixed_precision:
+        _wrap_as_accelerate_does(patched)
+    assert _runs_ours(patched)
+    assert not _runs_ours(stock)
+    assert all(vars(utils)[name] is value for name, value in before.items())
+    hf.unpatch(patched)
+    assert not _runs_ours(patched)
+    hf.patch(patched, **only("loss"))
+    assert _runs_ours(patched)
+    hf.patch(patched, **only("norms"))
+    assert not _runs_ours(patched)
+
+
+def _wrap_as_accelerate_does(model):
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    on_cpu = model.device.type == "cpu"
+    accelerate.Accelerator(mixed_precision="bf16", cpu=on_cpu).prepare_model(model)
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    assert "_original_forward" in vars(model)
+
+
+def test_a_second_trainer_gets_our_head_too():
+    _, patched, _ = _twins()
+    utils.add_fused_lm_head(patched, outputs=OUTPUTS)
+    assert _runs_ours(patched.train())
+
+
+def test_a_copy_of_a_patched_model_trains_itself():
+    model = tiny()
+    hf.patch(model)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert twin.eval() is twin
+        assert model.training
+        assert not twin.lm_head.training
+
+
+def test_it_can_be_compiled():
+    stock, patched, _ = _twins()
+    ids = tokens()
+    patched.compile(backend="aot_eager")
+    with counting_launches() as counts:
+        assert_same(_step(patched, ids), _step(stock, ids))
+    assert counts["logprobs_backward"]
+
+
+def _assert_trls_head_runs(stock, patched, report, reason, **inputs):
+    ids = tokens()
+    with counting_launches() as counts:
+        assert_same(_step(patched, ids, **inputs), _step(stock, ids, **inputs))
+    assert "logprobs" not in counts
+    assert reason in report.last_call().skipped["loss"]["the model"]
+
+
+def test_an_output_that_ours_lacks():
+    twins = _twins(outputs=(*OUTPUTS, "log_sum_sq_probs"))
+    _assert_trls_head_runs(*twins, "asked for log_sum_sq_probs")
+
+
+def test_other_words_to_score():
+    score_ids = tokens()[..., None]
+    _assert_trls_head_runs(*_twins(), "score_ids", score_ids=score_ids)
+
+
+def test_a_head_with_a_bias():
+    model = tiny()
+    model.lm_head.bias = torch.nn.Parameter(torch.randn(VOCAB, device=model.device))
+    _assert_trls_head_runs(*_twins(model), "more than a product")
+
+
+def test_a_function_of_your_own():
+    own = functools.partial(kernelbook.linear_cross_entropy)
+    _assert_trls_head_runs(*_twins(switches={"loss": own}), "your function")
+
+
+def test_another_version_of_trl(monkeypatch):
+    monkeypatch.setattr(trl, "__version__", "1.21.0")
+    _assert_trls_head_runs(*_twins(), "TRL 1.21.0 runs its own head")
+
+
+def test_a_strangers_wrapper():
+    stock, patched, _ = _twins()
+    hf.unpatch(patched)
+    patched.forward = torch.enable_grad()(patched.forward)
+    _assert_trls_head_runs(stock, patched, hf.patch(patched), "another library has wrapped")
