@@ -70,7 +70,8 @@ def _two_steps(make, start, folder, when=None, adapt=lambda model: model, **more
     with counting_launches() as counts:
         trainer.train()
     first, second = (entry for entry in trainer.state.log_history if "loss" in entry)
-    names = [name for name in first if "time" not in name and "second" not in name]
+    # At first the policy is its reference, so which of DPO's rewards is larger is down to rounding.
+    names = [name for name in first if "time" not in name and name != "rewards/accuracies"]
     assert {"loss", "entropy", "grad_norm"} <= set(names)
     logged = {name: torch.tensor([1.0, first[name], second[name]]) for name in names}
     return logged | model.state_dict(), set(counts)
