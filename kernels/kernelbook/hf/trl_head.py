@@ -85,7 +85,11 @@ def _is_outermost(function: Any, model: Any) -> bool:
 
 def _autocast_around(function: Any, model: Any) -> Any:
     """With mixed precision, Accelerate has `torch.autocast` wrap the model's forward."""
-    wrapper = inspect.unwrap(model.forward, stop=lambda f: f.__wrapped__ is function)
+
+    def wraps_it(outer: Any) -> bool:
+        return outer.__wrapped__ is function
+
+    wrapper = inspect.unwrap(model.forward, stop=wraps_it)
     is_autocast = inspect.isfunction(wrapper) and wrapper.__code__.co_name == "decorate_autocast"
     return wrapper if is_autocast else None
 

@@ -43,7 +43,7 @@ _ROUND = 64  # cuBLAS's fast kernels need round sizes
 _N_CHUNKS, _LARGEST_CHUNK_BYTES, _FEWEST_WORDS = 8, 2**29, 4096
 _MOST_KEPT_PERCENT = 75  # of the chunks
 _BLOCK, _WARPS = 4096, 4
-# For each token: a running maximum, two running sums, its target's logit, and the largest before it.
+# Of a token: a running maximum, two running sums, its target's logit, and the largest before that.
 _N_STATS = tl.constexpr(5)
 _LOWEST = tl.constexpr(-1e30)  # stands for -inf, which would give NaN when multiplied by 0
 
