@@ -122,7 +122,11 @@ class _Patch:
         self._add("_loss_function", functools.partial(loss.causal_lm_loss, whole))
         self.hooks.append(model.register_forward_hook(loss.read_if_there_is_no_loss))
         heads = [] if loss.more_than_a_product(model.lm_head) else [model.lm_head]
-        return [*replace(heads, loss.head_forward), (model, whole)]
+        found = [*replace(heads, loss.head_forward), (model, whole)]
+        self._add(trl_head.SITES, [site for _, site in found])
+        self._add("train", functools.partial(trl_head.train, model))
+        trl_head.put_in(model)
+        return found
 
     def _choose_our_attention(self) -> None:
         # The choice lives in the config, which other models may share.
@@ -154,6 +158,7 @@ class _Patch:
                 del vars(self.model)[name]
         for hook in self.hooks:
             hook.remove()
+        trl_head.take_out(self.model)
         if self.had_hub_kernels:
             _use_hub_kernels(self.model, True)
 
