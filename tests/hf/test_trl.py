@@ -13,6 +13,11 @@ TEXTS = ["w5 w6 w7 w8 w9 w10", "w11 w12", "w13 w14 w15 w16", "w17 w18 w19"]
 PROMPTS = ["w20 w21 w22", "w23", "w24 w25", "w26 w27 w28 w29"]
 
 
+@pytest.fixture(autouse=True)
+def _small_batches_are_unpadded_too(monkeypatch):
+    monkeypatch.setattr("kernelbook.hf.unpadding._TOKENS_AT_A_TIME", 1)
+
+
 def _tokenizer():
     import tokenizers
 

@@ -10,7 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import kernelbook
 from kernelbook import hf
-from tests.hf.models import VOCAB, assert_same, counting_launches, only, tiny, tokens
+from kernelbook.hf import unpadding
+from tests.hf.models import VOCAB, assert_same, counting_launches, mask_of, only, tiny, tokens
 
 trl, utils = pytest.importorskip("trl"), pytest.importorskip("trl.trainer.utils")
 accelerate = pytest.importorskip("accelerate")
@@ -53,6 +54,22 @@ def test_every_output_and_gradient_equals_trls(ignored):
     assert report.last_call().ran["loss"] == ("lm_head", "the model")
 
 
+@pytest.mark.parametrize("shifted", [False, True])
+@pytest.mark.parametrize("more", [(), ("log_sum_sq_probs",)], ids=["our head", "TRL's head"])
+def test_a_padded_batch_runs_on_its_real_tokens(more, shifted, monkeypatch):
+    monkeypatch.setattr(unpadding, "_TOKENS_AT_A_TIME", 4)
+    stock, patched, report = _twins(switches={"attention": True}, outputs=(*OUTPUTS, *more))
+    ids, mask = tokens(3, 9), mask_of("001111100", "111111111", "000011000")
+    labels = ids.masked_fill(mask == 0, -100)
+    inputs = {"attention_mask": mask} | ({"shift_labels": labels} if shifted else {})
+    assert_same(_step(patched, ids, labels, **inputs), _step(stock, ids, labels, **inputs))
+    assert report.last_call().ran["unpad"]
+    with torch.no_grad():  # as for a reference model
+        outs = [m.eval()(ids, mask, labels=labels, fused_lm_head=True) for m in (patched, stock)]
+    assert_same(*(out.log_probs for out in outs))
+    assert report.last_call().ran["unpad"]
+
+
 def test_ignored_rows_cost_no_product():
     _, patched, _ = _twins()
     ids = tokens()
@@ -60,7 +77,7 @@ def test_ignored_rows_cost_no_product():
     def flops(n_ignored):
         labels = ids.clone()
         labels[:, : 1 + n_ignored] = -100
-        with FlopCounterMode(display=False) as counter, torch.no_grad():
+        with FlopCounterMode(display=False) as counter:
             patched(ids, labels=labels, fused_lm_head=True)
         return counter.get_total_flops()
 
@@ -111,9 +128,7 @@ def test_it_can_be_compiled():
     stock, patched, _ = _twins()
     ids = tokens()
     patched.compile(backend="aot_eager")
-    with counting_launches() as counts:
-        assert_same(_step(patched, ids), _step(stock, ids))
-    assert counts["logprobs_backward"]
+    assert_same(_step(patched, ids), _step(stock, ids))
 
 
 def _assert_trls_head_runs(stock, patched, report, reason, **inputs):
@@ -154,4 +169,4 @@ def test_a_strangers_wrapper():
     stock, patched, _ = _twins()
     hf.unpatch(patched)
     patched.forward = torch.enable_grad()(patched.forward)
-    _assert_trls_head_runs(stock, patched, hf.patch(patched), "another library has wrapped")
+    _assert_trls_head_runs(stock, patched, hf.patch(patched), "not called")

@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 import torch
 from torch.nn import Module
 
-from kernelbook.hf import _decoder, attention, block, layers, lora, loss
+from kernelbook.hf import _decoder, attention, block, entry, layers, lora, loss, trl_head
 from kernelbook.hf._own_ops import op_for
 from kernelbook.hf._report import Report
 from kernelbook.hf._support import family_of, find_model, norms_of, obstacle
-from kernelbook.hf.model import Unpadding, model_forward
+from kernelbook.hf.padded import Unpadding
 from kernelbook.hf.replacement import NOT_CALLED, Replacement, Site, replacement_of
 from kernelbook.ops.rms_norm import rms_norm
 from kernelbook.runtime import check_flag
@@ -85,11 +85,9 @@ class _Patch:
             _use_hub_kernels(model, False)
 
         self._add("_replicate_for_data_parallel", _refuse_data_parallel)
-        entry = functools.partial(_decoder.decoder_forward, self.forget_last_call)
-        Replacement(model.base_model, entry, None, self.family)
-        self.unpadding = Unpadding()
-        if unpads and ops["attention"] and ops["loss"]:
-            Replacement(model, model_forward, self.unpadding, self.family)
+        decoder_forward = functools.partial(_decoder.decoder_forward, self.forget_last_call)
+        Replacement(model.base_model, decoder_forward, None, self.family)
+        self.unpadding = Unpadding(unpads and bool(ops["attention"]))
         names = {module: name or "the model" for name, module in model.named_modules()}
         self.sites = {
             kernel: {names[module]: site for module, site in self._apply(kernel, op)} if op else {}
@@ -121,12 +119,24 @@ class _Patch:
         whole = Site(op)
         self._add("_loss_function", functools.partial(loss.causal_lm_loss, whole))
         self.hooks.append(model.register_forward_hook(loss.read_if_there_is_no_loss))
+        self._add(entry.HANDLER, self.handle)
+        self._add("train", functools.partial(entry.train, model))
+        entry.put_in(model)
         heads = [] if loss.more_than_a_product(model.lm_head) else [model.lm_head]
-        found = [*replace(heads, loss.head_forward), (model, whole)]
-        self._add(trl_head.SITES, [site for _, site in found])
-        self._add("train", functools.partial(trl_head.train, model))
-        trl_head.put_in(model)
-        return found
+        return [*replace(heads, loss.head_forward), (model, whole)]
+
+    def handle(self, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Every eager call of the model comes here first."""
+        has_labels = kwargs.get("labels") is not None or kwargs.get("shift_labels") is not None
+        call = dict(zip(("input_ids", "attention_mask"), args, strict=False)) | kwargs
+        if not has_labels or len(call) != len(args) + len(kwargs):
+            return forward(*args, **kwargs)
+        if call.get("fused_lm_head") and entry.trls_forward(self.model):
+            site = self.sites["loss"]["the model"]
+            return trl_head.score(self.model, forward, call, self.unpadding, site)
+        if call.get("labels") is None:
+            return forward(*args, **kwargs)
+        return self.unpadding.run(self.model, forward, call)
 
     def _choose_our_attention(self) -> None:
         # The choice lives in the config, which other models may share.
@@ -158,7 +168,7 @@ class _Patch:
                 del vars(self.model)[name]
         for hook in self.hooks:
             hook.remove()
-        trl_head.take_out(self.model)
+        entry.take_out(self.model)
         if self.had_hub_kernels:
             _use_hub_kernels(self.model, True)
 

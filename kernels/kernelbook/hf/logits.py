@@ -25,14 +25,13 @@ class LazyLogits(Tensor):
     hidden: Tensor
     weight: Tensor
     computed: Tensor | None
-    rest: Callable[[], Tensor] | None = None  # gives the rows for which `hidden` has only zeros
 
     def read(self) -> Tensor:
         """An ordinary tensor, with the values and the way back for their gradient."""
         raise NotImplementedError
 
     def _copy(self, like: Tensor) -> "LazyLogits":
-        return lazy_logits(self.hidden, self.weight, like, self.rest)
+        return lazy_logits(self.hidden, self.weight, like)
 
     @classmethod
     def __torch_function__(
@@ -68,8 +67,7 @@ def lazy_logits(
     return logits
 
 
-def _product(logits: LazyLogits) -> Tensor:
-    hidden = logits.hidden if logits.rest is None else logits.hidden + logits.rest()
+def _product(logits: LazyLogits, hidden: Tensor) -> Tensor:
     with torch.autocast(hidden.device.type, enabled=False):
         return F.linear(hidden, logits.weight).to(logits.device, logits.dtype)
 
@@ -78,6 +76,7 @@ class _EagerLogits(LazyLogits):
     """It has no memory. Ops that reach it from C++, as TorchScript's do, are given its values."""
 
     version: int  # of the weight
+    rest: Callable[[], Tensor] | None  # gives the rows that were left out of `hidden`, as zeros
 
     def read(self) -> Tensor:
         if self.computed is None:
@@ -95,8 +94,12 @@ class _EagerLogits(LazyLogits):
                     "them before you change it."
                 )
             with torch.inference_mode(False), torch.no_grad():
-                self._values_once_read = _product(self)
+                hidden = self.hidden if self.rest is None else self.hidden + self.rest()
+                self._values_once_read = _product(self, hidden)
         return self._values_once_read
+
+    def _copy(self, like: Tensor) -> LazyLogits:
+        return lazy_logits(self.hidden, self.weight, like, self.rest)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -113,7 +116,7 @@ class _Unread(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         shape = (*hidden.shape[:-1], len(weight))
         logits = Tensor._make_wrapper_subclass(_EagerLogits, shape, dtype=dtype, device=device)
-        logits.computed, logits.version = None, weight._version
+        logits.computed, logits.rest, logits.version = None, None, weight._version
         return logits
 
     @staticmethod
@@ -164,10 +167,10 @@ class _CompiledLogits(LazyLogits):
             )
         if self.computed is None and torch.compiler.is_compiling():
             with torch.enable_grad():
-                self.computed = _product(self)
+                self.computed = _product(self, self.hidden)
         elif self.computed is None:
             with torch.inference_mode(False), torch.enable_grad():
-                self.computed = _product(self)
+                self.computed = _product(self, self.hidden)
         return self.computed
 
     def _copy(self, like: Tensor) -> LazyLogits:

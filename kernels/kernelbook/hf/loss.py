@@ -104,13 +104,15 @@ def more_than_a_product(head: Any) -> str | None:
     return None if head.bias is None else "it has a bias"
 
 
-def will_be_fused(model: Any) -> bool:
-    """Whether a call with labels would now leave the logits unread."""
+def logits_will_be_lazy(model: Any) -> bool:
     head, site = model.lm_head, replacement_of(model.lm_head)
-    is_ours = getattr(vars(model).get("_loss_function"), "func", None) is causal_lm_loss
-    if not (is_ours and site is not None and site.is_in_place()):
+    if site is None or not site.is_in_place() or type(head.weight) is not nn.Parameter:
         return False
     return _why_logits_are_stored(head, head.weight.new_empty((0, 0, 0))) is None
+
+
+def is_ours(model: Any) -> bool:
+    return getattr(vars(model).get("_loss_function"), "func", None) is causal_lm_loss
 
 
 def _why_logits_are_stored(head: Any, hidden: Tensor) -> str | None:

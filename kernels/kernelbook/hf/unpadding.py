@@ -30,7 +30,7 @@ class Packing:
     places: Tensor  # [packed], in the batch's rows laid end to end
     n_fillers: int
     shape: torch.Size  # [rows, length]
-    keywords: dict[str, Tensor]  # that tell a model what the packed row's documents are
+    keywords: dict[str, Any]  # that tell a model what the packed row's documents are
 
     def pack(self, x: Tensor, filler: float = 0) -> Tensor:
         """[rows, length, ...] to [1, packed, ...]."""
@@ -77,4 +77,4 @@ def find_packing(mask: Tensor, wanted: Tensor, positions: Tensor | None) -> Pack
         "cu_seq_lens_q": offsets.int(),
     }
     keywords = {name: value.to(device) for name, value in keywords.items()}
-    return Packing(places.to(device), n_fillers, shape, keywords)
+    return Packing(places.to(device), n_fillers, shape, keywords | {"use_cache": False})

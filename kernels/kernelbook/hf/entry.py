@@ -1,0 +1,76 @@
+"""The one place where a patched model sees a whole call, with its labels.
+
+A hook would not do, since PEFT calls `forward` directly. So this wraps `forward`, as TRL and
+Accelerate also do: with a plain method, which holds no state, and which they can wrap in turn.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from types import MethodType
+from typing import Any
+
+import torch
+
+from kernelbook.hf.replacement import forward_name
+
+HANDLER = "_kernelbook_handler"  # on the model. It is called with the wrapped forward, and the call
+
+
+def put_in(model: Any) -> None:
+    """Does nothing if we already see every call. TRL keeps some from the forward that it wraps."""
+    for function in (*_chain(model.forward), *_chain(getattr(model, forward_name(model)))):
+        if _is_ours(function):
+            return
+        if _is_trls(function):
+            break
+    for name in ("forward", forward_name(model)):
+        if getattr(method := getattr(model, name), "__self__", None) is model:
+            setattr(model, name, MethodType(_around(method.__func__), model))
+            return
+
+
+def take_out(model: Any) -> None:
+    """One that is inside someone else's wrapper has to stay. With no handler, it does nothing."""
+    for name in {"forward", forward_name(model)}:
+        ours = getattr(vars(model).get(name), "__func__", None)
+        if _is_ours(ours) and name == "forward" and ours.__wrapped__ is type(model).forward:
+            del model.forward
+        elif _is_ours(ours):
+            setattr(model, name, MethodType(ours.__wrapped__, model))
+
+
+def train(model: Any, mode: bool = True) -> Any:
+    """A trainer that was built after the patch calls this before its first step."""
+    put_in(model)
+    return type(model).train(model, mode)
+
+
+def trls_forward(model: Any) -> Any:
+    """The function that one of TRL's trainers has given the model, if any."""
+    return next(filter(_is_trls, _chain(model.forward)), None)
+
+
+def _around(inside: Any) -> Callable[..., Any]:
+    @functools.wraps(inside)
+    def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or HANDLER not in vars(model):
+            return inside(model, *args, **kwargs)
+        return vars(model)[HANDLER](MethodType(inside, model), args, kwargs)
+
+    return forward
+
+
+def _chain(function: Any) -> Iterator[Any]:
+    """The function, the one that it wraps, and so on."""
+    while function is not None:
+        yield (function := getattr(function, "__func__", function))
+        function = getattr(function, "__wrapped__", None)
+
+
+# `functools.wraps` copies a function's name, module and attributes, but not its globals.
+def _is_ours(function: Any) -> bool:
+    return getattr(function, "__globals__", None) is globals()
+
+
+def _is_trls(function: Any) -> bool:
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith("trl.")

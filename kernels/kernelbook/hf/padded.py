@@ -1,0 +1,181 @@
+"""Runs a call whose batch is padded as if it were packed, if nobody could tell.
+
+The loss needs nothing of the padding. What else the model returns does, so the first time that
+anyone reads such a thing, the padded batch is run after all, and so is every later one.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from kernelbook.hf import attention, loss
+from kernelbook.hf._later_cache import cache_for_later
+from kernelbook.hf.documents import may_look_at
+from kernelbook.hf.logits import lazy_logits
+from kernelbook.hf.replacement import current_forward
+from kernelbook.hf.unpadding import Packing, find_packing
+from kernelbook.packing import IGNORE_INDEX
+from kernelbook.runtime import is_traced
+from kernelbook.runtime.hooks import every_hook
+
+_FOR_THE_LOSS = ("labels", "shift_labels", "num_items_in_batch", "ignore_index")
+_UNDERSTOOD = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "return_dict")
+_NOTHING_TO_SAY = ""
+# Code from these treats a token alike wherever it lies in a batch.
+_KNOWN_CODE = (
+    "torch.nn.modules.", "transformers.models.", "transformers.activations", "kernelbook.",
+    "transformers.utils.output_capturing", "peft.tuners.lora.", "peft.utils.other",
+    "bitsandbytes.nn.", "accelerate.utils.",
+)  # fmt: skip
+
+
+class Unpadding:
+    """One model's choices of whether to take the padding out."""
+
+    def __init__(self, is_on: bool) -> None:
+        self.is_on, self.padding_was_read = is_on, False
+        self.outcome: dict[str, str | None] = {}  # empty unless the last call had a mask
+
+    def run(self, model: Any, forward: Callable[..., Any], call: dict[str, Any]) -> Any:
+        """`forward(**call)`, for a call with labels."""
+        if not (model.training and torch.is_grad_enabled() and self._has_a_mask(call)):
+            return forward(**call)
+        target, ignored = targets_of(call), call.get("ignore_index", IGNORE_INDEX)
+        packing: Packing | str
+        if self.padding_was_read:
+            packing = "its logits or its cache have been read, and those include the padding's"
+        elif not (loss.is_ours(model) and loss.logits_will_be_lazy(model)):
+            packing = "it needs the fused loss"
+        elif not _is_known(forward):
+            packing = "someone else has wrapped its forward"
+        else:
+            for_the_layers = {name: call[name] for name in call if name not in _FOR_THE_LOSS}
+            packing = self.plan(model, for_the_layers, target != ignored)
+
+        if isinstance(packing, str):
+            output = forward(**call)
+        else:
+            embeds, target = embed(model, call), packing.pack(target, ignored)
+            options = {name: call[name] for name in _FOR_THE_LOSS if name in call}
+            options |= {"labels": target, "shift_labels": target, **packing.keywords}
+            output = forward(inputs_embeds=packing.pack(embeds), **options)
+            padded = self._padded_run_for_later(model, embeds, call)
+            output = _as_if_padded(model, output, packing, padded, call.get("use_cache"))
+        self.note(packing)
+        return output
+
+    def plan(self, model: Any, call: dict[str, Any], wanted: Tensor) -> Packing | str:
+        """How to pack the batch that the layers would be given, or why not to."""
+        if not self._has_a_mask(call):
+            return _NOTHING_TO_SAY
+        mask, positions, config = call["attention_mask"], call.get("position_ids"), model.config
+        for name, value in call.items():
+            if name not in _UNDERSTOOD and (
+                isinstance(value, Tensor) or value not in (None, False)
+            ):
+                return f"it was given {name}"
+        if (
+            call.get("return_dict") is False
+            or not config.return_dict
+            or config.output_hidden_states
+        ):
+            return "it was asked for a tuple, or for hidden states"
+        fits = positions is None or positions.shape in (mask.shape, (1, mask.shape[1]))
+        if not fits or wanted.shape != mask.shape:
+            return "its labels or its position_ids are not one for each token"
+        packing = find_packing(mask, wanted.to(mask.device), positions)
+        return packing if isinstance(packing, str) else _obstacle(model) or packing
+
+    def note(self, packing: Packing | str) -> None:
+        if packing != _NOTHING_TO_SAY:
+            self.outcome = {"the model": packing if isinstance(packing, str) else None}
+
+    def _has_a_mask(self, call: dict[str, Any]) -> bool:
+        mask = call.get("attention_mask")
+        if not (self.is_on and isinstance(mask, Tensor)) or is_traced(mask):
+            return False
+        given = [
+            call[name] for name in ("input_ids", "inputs_embeds") if call.get(name) is not None
+        ]
+        return may_look_at(mask) and len(given) == 1 and given[0].shape[:2] == mask.shape
+
+    def _padded_run_for_later(
+        self, model: Any, embeds: Tensor, call: dict[str, Any]
+    ) -> Callable[[], Any]:
+        # The caller may fill the same tensors with the next batch.
+        inputs = {name: call.get(name) for name in ("attention_mask", "position_ids", "use_cache")}
+        inputs = {name: x.clone() if isinstance(x, Tensor) else x for name, x in inputs.items()}
+        kind = embeds.device.type
+        casts = torch.autocast(
+            kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        )
+
+        @functools.cache
+        def run() -> Any:
+            self.padding_was_read = True
+            with torch.inference_mode(False), torch.enable_grad(), casts:
+                return model.base_model(inputs_embeds=embeds, **inputs)
+
+        return run
+
+
+def targets_of(call: dict[str, Any]) -> Tensor:
+    """For each token, the label of the next."""
+    if (shifted := call.get("shift_labels")) is not None:
+        return shifted
+    ignored = call.get("ignore_index", IGNORE_INDEX)
+    return F.pad(call["labels"][..., 1:].long(), (0, 1), value=ignored)
+
+
+def embed(model: Any, call: dict[str, Any]) -> Tensor:
+    """Before packing, so that a hook here, such as NEFTune's, sees the batch as it came."""
+    given = call.get("inputs_embeds")
+    return model.base_model.embed_tokens(call["input_ids"]) if given is None else given
+
+
+def _as_if_padded(
+    model: Any, output: Any, packing: Packing, padded: Callable[[], Any], use_cache: bool | None
+) -> Any:
+    packed = output.logits
+    hidden = packing.unpack(packed.hidden)
+
+    def left_out() -> Tensor:
+        was_kept = packing.unpack(torch.ones_like(packing.places, dtype=torch.bool)[None])
+        states = padded().last_hidden_state.to(hidden)
+        return states.masked_fill(was_kept[..., None].to(hidden.device), 0)
+
+    fields = {"loss": output.loss, "logits": lazy_logits(hidden, packed.weight, packed, left_out)}
+    if use_cache is None and model.config.use_cache and not model.is_gradient_checkpointing:
+        name = "cache" if "cache" in output.__dataclass_fields__ else "past_key_values"
+        fields[name] = cache_for_later(model.config, lambda: padded()[name])
+    return type(output)(**fields)
+
+
+def _obstacle(model: Any) -> str | None:
+    """Anything in the model that could tell a packed batch from a padded one."""
+    decoder = model.base_model
+    if model.config._attn_implementation != attention.NAME:
+        return "it needs our attention"
+    layers = decoder.named_modules(set(decoder.embed_tokens.modules()), model.base_model_prefix)
+    for name, module in (*layers, ("lm_head", model.lm_head)):
+        if not all(map(_is_known, (current_forward(module), *every_hook(module)))):
+            return f"{name} has a hook, or a forward that we do not know"
+    if _would_upset_ddp(decoder.layers):
+        return "it is distributed, with reentrant checkpointing"
+    return None
+
+
+def _is_known(function: Any) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith(_KNOWN_CODE)
+
+
+def _would_upset_ddp(blocks: nn.ModuleList) -> bool:
+    """If the padded batch were run too, each gradient would be announced as ready twice."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    functions = [b._gradient_checkpointing_func for b in blocks if b.gradient_checkpointing]
+    return any(getattr(f, "keywords", {}).get("use_reentrant", True) for f in functions)
