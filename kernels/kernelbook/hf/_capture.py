@@ -1,0 +1,221 @@
+"""Decides, call by call, whether CUDA graphs stand in for a model's stack of layers.
+
+The layers make nearly all of a step's launches. The embedding, the head and the loss make a few,
+and run as ever. So the logits, a loss's scale and tied weights need nothing from a graph.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules import module as every_module
+
+from kernelbook.hf import attention
+from kernelbook.hf._own_ops import _OwnOp
+from kernelbook.hf._patch import _ATTRIBUTE
+from kernelbook.hf._support import family_of, find_model, has_our_attention
+from kernelbook.hf.documents import may_look_at
+from kernelbook.hf.generation._replay import can_replay, snapshot
+from kernelbook.hf.graphs import Pool
+from kernelbook.hf.replacement import Replacement, replacement_of, unreadable
+from kernelbook.packing import IGNORE_INDEX
+from kernelbook.runtime import check_integer, is_traced
+
+# Any other keyword may change what the layers do. The second row is for the loss.
+_UNDERSTOOD = {
+    "input_ids", "inputs_embeds", "attention_mask",
+    "num_items_in_batch", "shift_labels", "ignore_index",
+}  # fmt: skip
+
+
+def capture(
+    model: nn.Module, lengths: Iterable[int] = (128, 256, 384, 512, 768, 1024)
+) -> "Capture":
+    """Makes a patched model's training calls replay CUDA graphs, forward and backward.
+
+    Rows are padded up to the next of `lengths`, and each shape is captured when it is first seen.
+    A call that no graph can stand in for runs as before. A second `capture` replaces the first.
+    """
+    model = find_model(model)
+    if not isinstance(lengths, Iterable):
+        raise TypeError(f"lengths must be a list of integers, got {type(lengths).__name__}")
+    buckets = sorted({check_integer("each of lengths", n, 1, 2**31 - 1) for n in lengths})
+    if not buckets:
+        raise ValueError("lengths must hold at least one length, got none")
+    if _ATTRIBUTE not in vars(model) or not has_our_attention(model):
+        raise ValueError("model must be patched, its attention included: call hf.patch first")
+    if model.get_output_embeddings() is None:
+        raise ValueError(f"model must be a causal language model, got {type(model).__name__}")
+    if (kind := model.config.rope_parameters["rope_type"]) in ("dynamic", "longrope"):
+        raise ValueError(f"model must have RoPE tables that never change, got {kind!r}")
+    removed_by_unpatch = vars(model)[_ATTRIBUTE].hooks
+    for earlier in removed_by_unpatch:
+        if isinstance(earlier, Capture):
+            earlier.remove()
+    removed_by_unpatch.append(Capture(model, buckets))
+    return removed_by_unpatch[-1]
+
+
+class Capture:
+    """What `capture` returns. `why_not` is None if the last call was replayed, or else the reason.
+
+    `replays` counts the calls that were.
+    """
+
+    def __init__(self, model: Any, lengths: list[int]) -> None:
+        self.lengths, self.replays = lengths, 0
+        self.why_not: str | None = "the model has not been called"
+        self._pool: Pool | None = None
+        self._captured: list[Any] = []  # the layers, as the pool's graphs know them
+        self._labels: Tensor | None = None
+        # Not a hook, because PEFT calls the model's forward and skips its hooks.
+        self._outer = Replacement(model, self._note_labels, None, family_of(model))
+        self._inner: Any = replacement_of(model.base_model)
+        self._ordinary, self._inner.function = self._inner.function, self._decoder_forward
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        """The rows and the length of each pair of graphs that is held."""
+        return [key[:2] for key in self._pool.steps] if self._pool else []
+
+    def remove(self) -> None:
+        """Drops the graphs, and leaves the model patched. `unpatch` calls this."""
+        if self._outer.function is not None:
+            self._outer.remove()
+            self._inner.function = self._ordinary
+        self._pool, self._captured, self.why_not = None, [], "the capture has been removed"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pool": None, "_captured": []}  # a copy captures its own
+
+    def _note_labels(self, this: Replacement, /, *args: Any, **kwargs: Any) -> Any:
+        self._labels = kwargs.get("labels")
+        try:
+            return this.stock(*args, **kwargs)
+        finally:
+            self._labels = None
+
+    def _decoder_forward(self, this: Replacement, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.pop("kernelbook_is_recording", False):
+            return self._ordinary(this, *args, **kwargs)
+        if torch.compiler.is_compiling():
+            self.why_not = "it was compiled"
+            return self._ordinary(this, *args, **kwargs)
+        decoder, labels = this.module, self._labels
+        if labels is None or args:
+            self.why_not = "the model's own forward was not given labels by keyword"
+        else:
+            self.why_not = self._call_obstacle(decoder, labels, kwargs)
+        if self.why_not is None:
+            modules, weights = _parts(decoder)
+            # The padding comes last, so that all the rest is done before it waits for the GPU.
+            self.why_not = self._prepare(modules, weights) or _padding_obstacle(labels, kwargs)
+        if self.why_not:
+            return self._ordinary(this, *args, **kwargs)
+        return self._replay(decoder, modules, weights, kwargs)
+
+    def _call_obstacle(self, decoder: Any, labels: Tensor, call: dict[str, Any]) -> str | None:
+        if not (decoder.training and torch.is_grad_enabled()):
+            return "the model is not training"
+        given = {name for name, value in call.items() if value is not None and value is not False}
+        if others := sorted(given - _UNDERSTOOD):
+            return f"it was given {', '.join(others)}"
+        if decoder.config.output_hidden_states or not has_our_attention(decoder):
+            return "its config asks for hidden states, or for another attention"
+        tokens = [call[name] for name in given & {"input_ids", "inputs_embeds"}]
+        rows = [labels, *(call[name] for name in given & {"attention_mask", "shift_labels"})]
+        if len(tokens) != 1 or any(getattr(x, "shape", 0) != tokens[0].shape[:2] for x in rows):
+            return "its tokens, labels and mask are not all of one shape"
+        if labels.ndim != 2 or not labels.numel() or labels.shape[1] > self.lengths[-1]:
+            return f"it does not have rows of 1 to {self.lengths[-1]} tokens"
+        packs_activations = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        if decoder.gradient_checkpointing or packs_activations:
+            return "its activations are checkpointed or offloaded"
+        if is_traced(tokens[0]) or not may_look_at(tokens[0]) or torch.is_anomaly_enabled():
+            return "it is being traced, captured or checked for anomalies"
+        return None
+
+    def _prepare(self, modules: list[Any], weights: dict[str, Tensor]) -> str | None:
+        """Drops graphs that are out of date, and frees their memory for this call."""
+        if why_not := _layers_obstacle(modules, weights):
+            return why_not
+        if self._pool is None or _state(modules, weights) != self._captured:
+            self._pool = Pool(next(iter(weights.values())).device)
+        if not self._pool.take_back(list(weights.values())):
+            return "an earlier call awaits its backward pass, or its gradients have been kept"
+        return None
+
+    def _replay(
+        self, decoder: Any, modules: list[Any], weights: dict[str, Tensor], call: dict[str, Any]
+    ) -> Any:
+        from transformers.modeling_outputs import BaseModelOutputWithPast
+
+        assert self._pool is not None
+        x = call.get("inputs_embeds")
+        x = decoder.embed_tokens(call["input_ids"]) if x is None else x
+        length, n_steps = x.shape[1], len(self._pool.steps)
+        bucket = next(n for n in self.lengths if n >= length)
+        trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
+        layers = functools.partial(_run_layers, decoder)
+        hidden: Any = self._pool.run(layers, F.pad(x, (0, 0, 0, bucket - length)), trained)
+        if len(self._pool.steps) > n_steps:  # a layer may have set something up in its first call
+            self._captured = _state(modules, weights)
+        self.replays += 1
+        return BaseModelOutputWithPast(last_hidden_state=hidden[:, :length].contiguous())
+
+
+def _run_layers(decoder: Any, x: Tensor, weights: dict[str, Tensor]) -> Tensor:
+    """No token sees a later one, so padding on the right needs no mask."""
+    call = {"inputs_embeds": x, "use_cache": False, "kernelbook_is_recording": True}
+    return torch.func.functional_call(decoder, weights, (), call, tie_weights=False)[0]
+
+
+def _parts(decoder: Any) -> tuple[list[Any], dict[str, Tensor]]:
+    """The modules that a graph stands in for, and their parameters."""
+    named = dict(decoder.named_modules(memo=set(decoder.embed_tokens.modules())))
+    weights = {
+        f"{path}.{name}": weight
+        for path, module in named.items()
+        for name, weight in module._parameters.items()
+        if weight is not None
+    }
+    return list(named.values()), weights
+
+
+def _state(modules: list[Any], weights: dict[str, Tensor]) -> list[Any]:
+    flags = [m.training for m in modules], [w.requires_grad for w in weights.values()]
+    return [snapshot(modules), flags, torch.are_deterministic_algorithms_enabled()]
+
+
+def _layers_obstacle(modules: list[Any], weights: dict[str, Tensor]) -> str | None:
+    sites = [vars(block.self_attn).get(attention.SITE) for block in modules[0].layers]
+    has_own_attention = any(site and isinstance(site.op, _OwnOp) for site in sites)
+    backward_hooks = [
+        every_module._global_backward_hooks or every_module._global_backward_pre_hooks,
+        *(module._backward_hooks or module._backward_pre_hooks for module in modules),
+    ]
+    if has_own_attention or any(backward_hooks) or not can_replay(modules):
+        return "a layer has a hook, or code that is not a library's"
+    if any(type(weight).__name__ == "Int8Params" for weight in weights.values()):
+        return "bitsandbytes' 8-bit layers wait for the GPU"
+    trained = [weight for weight in weights.values() if weight.requires_grad]
+    if {type(weight) for weight in trained} != {nn.Parameter}:
+        return "its layers train nothing, or something other than plain parameters"
+    return unreadable(trained[0])
+
+
+def _padding_obstacle(labels: Any, call: dict[str, Any]) -> str | None:
+    """Without a mask, padding gets other hidden states. So the loss must not depend on them."""
+    if call.get("attention_mask") is None:
+        return None
+    real, targets = call["attention_mask"].bool(), call.get("shift_labels")
+    targets = labels[:, 1:] if targets is None else targets
+    counts = targets.to(real.device) != call.get("ignore_index", IGNORE_INDEX)
+    faults = (real[:, 1:] & ~real[:, :-1]).any(), (counts & ~real[:, : counts.shape[1]]).any()
+    text_follows, is_scored = torch.stack(faults).tolist()
+    if text_follows:
+        return "its padding is not all on the right"
+    return "its padding has labels that are not ignored" if is_scored else None
