@@ -32,6 +32,15 @@ from tests.hf.models import (
 LENGTHS = (8, 16)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Each capture collects garbage, and need not look through the libraries' objects for it."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def _no_capture_left_half_done():
     """One that fails leaves its stream current, and the random generator waiting for its end."""
@@ -125,7 +134,8 @@ def test_a_gradient_that_is_kept_is_never_overwritten(keep):
     kept = keep(step(model, **labelled(tokens()))["model.norm.weight"])
     values = kept.clone()
     assert_same_step(stock, model, **labelled(tokens()))
-    assert torch.equal(kept, values) and "have been kept" in captured.why_not
+    assert torch.equal(kept, values)
+    assert "have been kept" in captured.why_not
     del kept
     assert_same_step(stock, model, **labelled(tokens()))
     assert captured.why_not is None
@@ -172,7 +182,9 @@ def test_an_ordinary_loss_that_is_kept_and_a_parameters_hook_do_not_reach_the_ca
     kept, calls = model(**labelled(tokens(2, 17))).loss, []
     model.model.norm.weight.register_hook(lambda grad: calls.append(grad.sum().item()))
     assert_same_step(stock, model, **labelled(tokens()))
-    assert captured.why_not is None and len(calls) == 1 and kept.grad_fn is not None
+    assert captured.why_not is None
+    assert len(calls) == 1
+    assert kept.grad_fn is not None
 
 
 def test_a_second_backward_pass_and_a_late_change_of_weights_are_refused():
@@ -242,7 +254,8 @@ def test_an_evaluation_between_steps_costs_no_capture():
     model.eval()(**labelled(tokens()))
     assert captured.why_not == "the model is not training"
     step(model.train(), **labelled(tokens()))
-    assert captured._pool is pool and captured.replays == 2
+    assert captured._pool is pool
+    assert captured.replays == 2
 
 
 def _hook(model):
@@ -274,7 +287,8 @@ def test_what_a_graph_cannot_honour_takes_the_ordinary_path(reason, change, keyw
     if change:
         change(stock), change(model)
     assert_same_step(stock, model, **labelled(tokens()) | keywords())
-    assert reason in captured.why_not and captured.shapes == []
+    assert reason in captured.why_not
+    assert captured.shapes == []
 
 
 def test_so_do_offloading_and_a_call_without_labels():
@@ -321,10 +335,29 @@ def test_a_copy_captures_for_itself_and_a_capture_can_be_undone():
     model.zero_grad()
     graph = weakref.ref(*second._pool.steps.values())
     second.remove()
-    assert graph() is None and "forward" not in vars(model)
+    assert graph() is None
+    assert "forward" not in vars(model)
     with counting_launches() as counts:
         assert_same_step(stock, model, **inputs)
-    assert counts["rms_norm"] and second.replays == 1
+    assert counts["rms_norm"]
+    assert second.replays == 1
+
+
+@pytest.mark.parametrize("captures_again", [False, True])
+def test_accelerates_autocast_is_captured_and_a_copy_has_its_own_weights(captures_again):
+    accelerate = pytest.importorskip("accelerate")
+    _, model, captured = _twins()
+    accelerate.state.AcceleratorState._reset_state(True)
+    try:
+        model = accelerate.Accelerator(mixed_precision="bf16", cpu=not ON_GPU).prepare(model)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(True)  # or later trainers would be in bf16
+    captured = hf.capture(model, LENGTHS) if captures_again else captured
+    twin, inputs = copy.deepcopy(model), labelled(tokens(2, 16))
+    found = step(twin, **inputs)
+    assert not _gradients(model)
+    assert_same(found["loss"], step(model, **inputs)["loss"])
+    assert [key[-1] for key in captured._pool.steps] == [torch.bfloat16]
 
 
 def test_bad_arguments_are_refused():
@@ -373,13 +406,14 @@ def test_a_capture_waits_for_nothing_and_runs_what_the_warm_up_ran(family, adapt
     monkeypatch.setattr(torch, "set_rng_state", lambda state: None)
     model(**labelled(tokens(2, 8)))
     waits = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "repeat_interleave"}
-    assert runs[0] == runs[1] and runs[0]["attention_backward"]
+    assert runs[0] == runs[1]
+    assert runs[0]["attention_backward"]
     assert not runs[0].keys() & {*waits, "lift_fresh"}  # which is a tensor made on the host
 
 
 @pytest.mark.gpu
 def test_a_replay_launches_nothing_from_python_and_shapes_share_their_memory():
-    model = tiny(hidden_size=32, intermediate_size=2**16)  # 24 MiB of gradients
+    model = tiny(intermediate_size=2**16)  # 24 MiB of gradients
     hf.patch(model)
     captured, reserved = hf.capture(model, LENGTHS), []
     for shape in ((2, 16), (2, 8), (1, 16), (1, 8)):
@@ -389,5 +423,6 @@ def test_a_replay_launches_nothing_from_python_and_shapes_share_their_memory():
         reserved.append(sum(segment["total_size"] for segment in segments))
     with counting_launches() as counts:
         step(model, **labelled(tokens(2, 16)))
-    assert captured.replays == 5 and not counts["rms_norm"] + counts["rms_norm_backward"]
+    assert captured.replays == 5
+    assert not counts["rms_norm"] + counts["rms_norm_backward"]
     assert 0 < reserved[-1] < reserved[0] + 2 * 24 * 2**20

@@ -5,7 +5,7 @@ and run as ever. So the logits, a loss's scale and tied weights need nothing fro
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from kernelbook.hf.replacement import Replacement, replacement_of, unreadable
 from kernelbook.packing import IGNORE_INDEX
 from kernelbook.runtime import check_integer, is_traced
 
+_LABELS = "_kernelbook_labels"  # an attribute of the model, for the length of a call
 # Any other keyword may change what the layers do. The second row is for the loss.
 _UNDERSTOOD = {
     "input_ids", "inputs_embeds", "attention_mask",
@@ -70,11 +71,10 @@ class Capture:
         self.why_not: str | None = "the model has not been called"
         self._pool: Pool | None = None
         self._captured: list[Any] = []  # the layers, as the pool's graphs know them
-        self._labels: Tensor | None = None
-        # Not a hook, because PEFT calls the model's forward and skips its hooks.
-        self._outer = Replacement(model, self._note_labels, None, family_of(model))
-        self._inner: Any = replacement_of(model.base_model)
-        self._ordinary, self._inner.function = self._inner.function, self._decoder_forward
+        self._outer = _LabelledForward(model)
+        inner: Any = replacement_of(model.base_model)
+        self._inner, self._ordinary = inner, inner.function
+        inner.function = self._decoder_forward
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
@@ -91,20 +91,13 @@ class Capture:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pool": None, "_captured": []}  # a copy captures its own
 
-    def _note_labels(self, this: Replacement, /, *args: Any, **kwargs: Any) -> Any:
-        self._labels = kwargs.get("labels")
-        try:
-            return this.stock(*args, **kwargs)
-        finally:
-            self._labels = None
-
     def _decoder_forward(self, this: Replacement, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.pop("kernelbook_is_recording", False):
             return self._ordinary(this, *args, **kwargs)
         if torch.compiler.is_compiling():
             self.why_not = "it was compiled"
             return self._ordinary(this, *args, **kwargs)
-        decoder, labels = this.module, self._labels
+        decoder, labels = this.module, vars(self._outer.module).get(_LABELS)
         if labels is None or args:
             self.why_not = "the model's own forward was not given labels by keyword"
         else:
@@ -132,7 +125,7 @@ class Capture:
         if labels.ndim != 2 or not labels.numel() or labels.shape[1] > self.lengths[-1]:
             return f"it does not have rows of 1 to {self.lengths[-1]} tokens"
         packs_activations = torch._C._autograd._top_saved_tensors_default_hooks(False)
-        if decoder.gradient_checkpointing or packs_activations:
+        if packs_activations or any(block.gradient_checkpointing for block in decoder.layers):
             return "its activations are checkpointed or offloaded"
         if is_traced(tokens[0]) or not may_look_at(tokens[0]) or torch.is_anomaly_enabled():
             return "it is being traced, captured or checked for anomalies"
@@ -165,6 +158,38 @@ class Capture:
             self._captured = _state(modules, weights)
         self.replays += 1
         return BaseModelOutputWithPast(last_hidden_state=hidden[:, :length].contiguous())
+
+
+class _LabelledForward(Replacement):
+    """Lets the layers see the labels. A hook would not do: PEFT calls `forward` and skips them."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model, self._forward, None, family_of(model))
+
+    @staticmethod
+    def _forward(this: Replacement, /, *args: Any, **kwargs: Any) -> Any:
+        return _show_labels(this.module, this.stock, args, kwargs)
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """Accelerate wraps this. Without it, a copy of the model would call the original."""
+        stock = self.__wrapped__.__func__
+
+        @functools.wraps(stock)
+        def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return _show_labels(model, stock, (model, *args), kwargs)
+
+        return forward
+
+
+def _show_labels(model: Any, call: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    if torch.compiler.is_compiling() or kwargs.get("labels") is None:
+        return call(*args, **kwargs)
+    vars(model)[_LABELS] = kwargs["labels"]
+    try:
+        return call(*args, **kwargs)
+    finally:
+        vars(model).pop(_LABELS, None)
 
 
 def _run_layers(decoder: Any, x: Tensor, weights: dict[str, Tensor]) -> Tensor:
