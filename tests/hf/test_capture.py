@@ -336,7 +336,6 @@ def test_a_copy_captures_for_itself_and_a_capture_can_be_undone():
     graph = weakref.ref(*second._pool.steps.values())
     second.remove()
     assert graph() is None
-    assert "forward" not in vars(model)
     with counting_launches() as counts:
         assert_same_step(stock, model, **inputs)
     assert counts["rms_norm"]

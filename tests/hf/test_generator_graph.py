@@ -7,7 +7,7 @@ import torch
 
 from kernelbook import hf, nn
 from kernelbook.bench.cases.common import fp32_precision
-from kernelbook.hf.generation._replay import can_replay, snapshot
+from kernelbook.hf.replay import can_replay, snapshot
 from kernelbook.runtime import DEVICE, ON_GPU
 from tests.hf.generating import NEW, PROMPT, own_tokens, twins
 

@@ -140,6 +140,26 @@ def test_a_device_maps_hooks_keep_running():
     assert torch.equal(offloaded(ids).logits, stock(ids).logits)
 
 
+def test_a_layer_leaves_torch_one_addition_unless_a_hook_must_see_its_norm():
+    stock, patched = twins(layers=2)
+    inputs = labelled(tokens())
+
+    def additions():
+        with torch.profiler.profile(record_shapes=True) as profile:
+            results = step(patched, **inputs)
+        assert_same(results, step(stock, **inputs))
+        adds = [event for event in profile.events() if event.name in ("aten::add", "aten::add_")]
+        return sum(event.input_shapes[0] == [2, 9, 32] for event in adds)
+
+    assert additions() == 2
+    seen = []
+    patched.model.layers[0].post_attention_layernorm.register_forward_hook(
+        lambda *_: seen.append(1)
+    )
+    assert additions() == 2 + 3
+    assert seen == [1]
+
+
 def test_a_hook_on_the_down_projection_still_fires():
     (stock, patched), ids = twins(), tokens()
     for model in (stock, patched):

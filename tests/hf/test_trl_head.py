@@ -3,14 +3,14 @@
 import copy
 import functools
 import pickle
+from unittest import mock
 
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 import kernelbook
 from kernelbook import hf
-from kernelbook.hf import unpadding
+from kernelbook.hf import trl_head, unpadding
 from tests.hf.models import VOCAB, assert_same, counting_launches, mask_of, only, tiny, tokens
 
 trl, utils = pytest.importorskip("trl"), pytest.importorskip("trl.trainer.utils")
@@ -72,16 +72,11 @@ def test_a_padded_batch_runs_on_its_real_tokens(more, shifted, monkeypatch):
 
 def test_ignored_rows_cost_no_product():
     _, patched, _ = _twins()
-    ids = tokens()
-
-    def flops(n_ignored):
-        labels = ids.clone()
-        labels[:, : 1 + n_ignored] = -100
-        with FlopCounterMode(display=False) as counter:
-            patched(ids, labels=labels, fused_lm_head=True)
-        return counter.get_total_flops()
-
-    assert flops(0) - flops(5) == 2 * (5 * len(ids)) * patched.config.hidden_size * VOCAB
+    labels = (ids := tokens(2, 9)).clone()
+    labels[:, :6] = -100
+    with mock.patch.object(trl_head, "score_tokens", wraps=trl_head.score_tokens) as op:
+        patched(ids, labels=labels, fused_lm_head=True)
+    assert len(op.call_args.args[0]) == 2 * 3
 
 
 @pytest.mark.parametrize("mixed_precision", [False, True])

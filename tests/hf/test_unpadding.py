@@ -1,6 +1,7 @@
 """A padded training batch runs on its real tokens, and nobody can tell."""
 
 import copy
+import pickle
 import random
 
 import pytest
@@ -89,6 +90,14 @@ def test_any_padding_labels_and_positions(seed):
     if seed % 3 == 0:
         batch["num_items_in_batch"] = torch.tensor(40)
     assert_same(step(patched, **batch), step(stock, **batch), noise=1e-7)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_unpads_too(duplicate):
+    stock, patched, _ = patched_twins()
+    twin = duplicate(patched).train()
+    assert_same_step(stock, twin, **batch_of(RIGHT))
+    assert twin._kernelbook_patch.unpadding.outcome == {"the model": None}
 
 
 def test_documents_in_a_padded_row_stay_apart():

@@ -5,7 +5,7 @@ and run as ever. So the logits, a loss's scale and tied weights need nothing fro
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,18 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
-from kernelbook.hf import attention
+from kernelbook.hf import attention, entry
 from kernelbook.hf._own_ops import _OwnOp
 from kernelbook.hf._patch import _ATTRIBUTE
-from kernelbook.hf._support import family_of, find_model, has_our_attention
+from kernelbook.hf._support import find_model, has_our_attention
 from kernelbook.hf.documents import may_look_at
-from kernelbook.hf.generation._replay import can_replay, snapshot
 from kernelbook.hf.graphs import Pool
 from kernelbook.hf.replacement import Replacement, replacement_of, unreadable
-from kernelbook.packing import IGNORE_INDEX
+from kernelbook.hf.replay import can_replay, snapshot
 from kernelbook.runtime import check_integer, is_traced
 
-_LABELS = "_kernelbook_labels"  # an attribute of the model, for the length of a call
 # Any other keyword may change what the layers do. The second row is for the loss.
 _UNDERSTOOD = {
     "input_ids", "inputs_embeds", "attention_mask",
@@ -46,18 +44,13 @@ def capture(
     buckets = sorted({check_integer("each of lengths", n, 1, 2**31 - 1) for n in lengths})
     if not buckets:
         raise ValueError("lengths must hold at least one length, got none")
-    if _ATTRIBUTE not in vars(model) or not has_our_attention(model):
-        raise ValueError("model must be patched, its attention included: call hf.patch first")
     if model.get_output_embeddings() is None:
         raise ValueError(f"model must be a causal language model, got {type(model).__name__}")
+    if entry.HANDLER not in vars(model) or not has_our_attention(model):
+        raise ValueError("model must be patched, attention and loss included: call hf.patch first")
     if (kind := model.config.rope_parameters["rope_type"]) in ("dynamic", "longrope"):
         raise ValueError(f"model must have RoPE tables that never change, got {kind!r}")
-    removed_by_unpatch = vars(model)[_ATTRIBUTE].hooks
-    for earlier in removed_by_unpatch:
-        if isinstance(earlier, Capture):
-            earlier.remove()
-    removed_by_unpatch.append(Capture(model, buckets))
-    return removed_by_unpatch[-1]
+    return Capture(vars(model)[_ATTRIBUTE], buckets)
 
 
 class Capture:
@@ -66,13 +59,15 @@ class Capture:
     `replays` counts the calls that were.
     """
 
-    def __init__(self, model: Any, lengths: list[int]) -> None:
+    def __init__(self, patch: Any, lengths: list[int]) -> None:
+        if patch.capture:
+            patch.capture.remove()
+        patch.capture, self._patch = self, patch
         self.lengths, self.replays = lengths, 0
         self.why_not: str | None = "the model has not been called"
         self._pool: Pool | None = None
         self._captured: list[Any] = []  # the layers, as the pool's graphs know them
-        self._outer = _LabelledForward(model)
-        inner: Any = replacement_of(model.base_model)
+        inner: Any = replacement_of(patch.model.base_model)
         self._inner, self._ordinary = inner, inner.function
         inner.function = self._decoder_forward
 
@@ -83,9 +78,9 @@ class Capture:
 
     def remove(self) -> None:
         """Drops the graphs, and leaves the model patched. `unpatch` calls this."""
-        if self._outer.function is not None:
-            self._outer.remove()
-            self._inner.function = self._ordinary
+        if self._patch and self._patch.capture is self:
+            self._patch.capture, self._inner.function = None, self._ordinary
+        self._patch = None
         self._pool, self._captured, self.why_not = None, [], "the capture has been removed"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -97,20 +92,20 @@ class Capture:
         if torch.compiler.is_compiling():
             self.why_not = "it was compiled"
             return self._ordinary(this, *args, **kwargs)
-        decoder, labels = this.module, vars(self._outer.module).get(_LABELS)
-        if labels is None or args:
-            self.why_not = "the model's own forward was not given labels by keyword"
+        decoder, wanted = this.module, kwargs.pop(entry.WANTED, None)
+        if wanted is None or args:
+            self.why_not = f"it needs labels by keyword, in rows of 1 to {self.lengths[-1]} tokens"
         else:
-            self.why_not = self._call_obstacle(decoder, labels, kwargs)
+            self.why_not = self._call_obstacle(decoder, wanted, kwargs)
         if self.why_not is None:
             modules, weights = _parts(decoder)
             # The padding comes last, so that all the rest is done before it waits for the GPU.
-            self.why_not = self._prepare(modules, weights) or _padding_obstacle(labels, kwargs)
+            self.why_not = self._prepare(modules, weights) or _padding_obstacle(wanted, kwargs)
         if self.why_not:
             return self._ordinary(this, *args, **kwargs)
         return self._replay(decoder, modules, weights, kwargs)
 
-    def _call_obstacle(self, decoder: Any, labels: Tensor, call: dict[str, Any]) -> str | None:
+    def _call_obstacle(self, decoder: Any, wanted: Tensor, call: dict[str, Any]) -> str | None:
         if not (decoder.training and torch.is_grad_enabled()):
             return "the model is not training"
         given = {name for name, value in call.items() if value is not None and value is not False}
@@ -119,11 +114,11 @@ class Capture:
         if decoder.config.output_hidden_states or not has_our_attention(decoder):
             return "its config asks for hidden states, or for another attention"
         tokens = [call[name] for name in given & {"input_ids", "inputs_embeds"}]
-        rows = [labels, *(call[name] for name in given & {"attention_mask", "shift_labels"})]
+        rows = [wanted, *(call[name] for name in given & {"attention_mask"})]
         if len(tokens) != 1 or any(getattr(x, "shape", 0) != tokens[0].shape[:2] for x in rows):
             return "its tokens, labels and mask are not all of one shape"
-        if labels.ndim != 2 or not labels.numel() or labels.shape[1] > self.lengths[-1]:
-            return f"it does not have rows of 1 to {self.lengths[-1]} tokens"
+        if wanted.ndim != 2 or not wanted.numel():
+            return "it has no rows of tokens"
         packs_activations = torch._C._autograd._top_saved_tensors_default_hooks(False)
         if packs_activations or any(block.gradient_checkpointing for block in decoder.layers):
             return "its activations are checkpointed or offloaded"
@@ -158,38 +153,6 @@ class Capture:
             self._captured = _state(modules, weights)
         self.replays += 1
         return BaseModelOutputWithPast(last_hidden_state=hidden[:, :length].contiguous())
-
-
-class _LabelledForward(Replacement):
-    """Lets the layers see the labels. A hook would not do: PEFT calls `forward` and skips them."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__(model, self._forward, None, family_of(model))
-
-    @staticmethod
-    def _forward(this: Replacement, /, *args: Any, **kwargs: Any) -> Any:
-        return _show_labels(this.module, this.stock, args, kwargs)
-
-    @property
-    def __func__(self) -> Callable[..., Any]:
-        """Accelerate wraps this. Without it, a copy of the model would call the original."""
-        stock = self.__wrapped__.__func__
-
-        @functools.wraps(stock)
-        def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return _show_labels(model, stock, (model, *args), kwargs)
-
-        return forward
-
-
-def _show_labels(model: Any, call: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    if torch.compiler.is_compiling() or kwargs.get("labels") is None:
-        return call(*args, **kwargs)
-    vars(model)[_LABELS] = kwargs["labels"]
-    try:
-        return call(*args, **kwargs)
-    finally:
-        vars(model).pop(_LABELS, None)
 
 
 def _run_layers(decoder: Any, x: Tensor, weights: dict[str, Tensor]) -> Tensor:
@@ -232,14 +195,12 @@ def _layers_obstacle(modules: list[Any], weights: dict[str, Tensor]) -> str | No
     return unreadable(trained[0])
 
 
-def _padding_obstacle(labels: Any, call: dict[str, Any]) -> str | None:
+def _padding_obstacle(wanted: Tensor, call: dict[str, Any]) -> str | None:
     """Without a mask, padding gets other hidden states. So the loss must not depend on them."""
     if call.get("attention_mask") is None:
         return None
-    real, targets = call["attention_mask"].bool(), call.get("shift_labels")
-    targets = labels[:, 1:] if targets is None else targets
-    counts = targets.to(real.device) != call.get("ignore_index", IGNORE_INDEX)
-    faults = (real[:, 1:] & ~real[:, :-1]).any(), (counts & ~real[:, : counts.shape[1]]).any()
+    real = call["attention_mask"].bool()
+    faults = (real[:, 1:] & ~real[:, :-1]).any(), (wanted.to(real.device) & ~real).any()
     text_follows, is_scored = torch.stack(faults).tolist()
     if text_follows:
         return "its padding is not all on the right"

@@ -23,9 +23,9 @@ def _later_cache_class() -> type:
         """It turns into an ordinary one when it is first used or copied."""
 
         @functools.cached_property
-        def layers(self) -> Any:  # type: ignore[override]
-            self.__class__ = DynamicCache  # type: ignore[assignment]
-            return vars(self).pop("filled")().layers
+        def layers(self) -> Any:
+            self.__class__ = DynamicCache
+            return self.__dict__.pop("filled")().layers
 
         def __reduce_ex__(self, protocol: Any) -> Any:
             _ = self.layers

@@ -13,7 +13,7 @@ from kernelbook.hf import _decoder, attention, block, entry, layers, lora, loss,
 from kernelbook.hf._own_ops import op_for
 from kernelbook.hf._report import Report
 from kernelbook.hf._support import family_of, find_model, norms_of, obstacle
-from kernelbook.hf.padded import Unpadding
+from kernelbook.hf.padded import Unpadding, has_a_label
 from kernelbook.hf.replacement import NOT_CALLED, Replacement, Site, replacement_of
 from kernelbook.ops.rms_norm import rms_norm
 from kernelbook.runtime import check_flag
@@ -77,6 +77,7 @@ class _Patch:
         self.adapters = lora.Adapters() if runs_adapters and calls_projections else None
         self.stock_attention = model.config._attn_implementation
         self.added: dict[str, Any] = {}  # the attributes that the model was given
+        self.capture: Any = None  # set by `hf.capture`
         self.hooks: list[Any] = []
         self.was_compiled = False
         # transformers puts the Hub's kernels back at each train() and eval(), over any others.
@@ -131,6 +132,8 @@ class _Patch:
         call = dict(zip(("input_ids", "attention_mask"), args, strict=False)) | kwargs
         if not has_labels or len(call) != len(args) + len(kwargs):
             return forward(*args, **kwargs)
+        if self.capture and (wanted := has_a_label(call)).shape[-1] <= self.capture.lengths[-1]:
+            call[entry.WANTED] = wanted
         if call.get("fused_lm_head") and entry.trls_forward(self.model):
             site = self.sites["loss"]["the model"]
             return trl_head.score(self.model, forward, call, self.unpadding, site)
@@ -155,6 +158,8 @@ class _Patch:
         vars(self.model)[name] = self.added[name] = value
 
     def undo(self) -> None:
+        if self.capture:
+            self.capture.remove()
         # PEFT may have copied a patched module since, so the model is searched as it is now.
         for module in self.model.modules():
             if replacement := replacement_of(module):
@@ -166,6 +171,7 @@ class _Patch:
         for name, value in self.added.items():
             if vars(self.model).get(name) is value:  # or its owner has set another since
                 del vars(self.model)[name]
+        self.added.clear()  # one of them points back here, and the cycle would keep the model
         for hook in self.hooks:
             hook.remove()
         entry.take_out(self.model)

@@ -14,6 +14,7 @@ import torch
 from kernelbook.hf.replacement import forward_name
 
 HANDLER = "_kernelbook_handler"  # on the model. It is called with the wrapped forward, and the call
+WANTED = "kernelbook_wanted"  # a keyword that tells a captured stack which tokens have a label
 
 
 def put_in(model: Any) -> None:
@@ -32,7 +33,7 @@ def put_in(model: Any) -> None:
 def take_out(model: Any) -> None:
     """One that is inside someone else's wrapper has to stay. With no handler, it does nothing."""
     for name in {"forward", forward_name(model)}:
-        ours = getattr(vars(model).get(name), "__func__", None)
+        ours: Any = getattr(vars(model).get(name), "__func__", None)
         if _is_ours(ours) and name == "forward" and ours.__wrapped__ is type(model).forward:
             del model.forward
         elif _is_ours(ours):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kernelbook.hf.generation._generator import _ONE_CAPTURE_AT_A_TIME
+from kernelbook.hf.replay import ONE_CAPTURE_AT_A_TIME
 from kernelbook.runtime import first_order_only
 
 Layers = Callable[[Tensor, dict[str, Tensor]], Tensor]  # of an input, and weights by name
@@ -61,7 +61,7 @@ class Pool:
         graph = torch.cuda.CUDAGraph()
         # By default, a capture fails if any thread allocates, as a DataLoader's does to pin memory.
         capture = torch.cuda.graph(graph, self.handle, self.stream, "thread_local")
-        with _ONE_CAPTURE_AT_A_TIME, torch.cuda.device(self.device), capture:
+        with ONE_CAPTURE_AT_A_TIME, torch.cuda.device(self.device), capture:
             results = work()
         # Only the addresses are kept, or every shape would hold a set of gradients of its own.
         return graph.replay, [_at_the_address_of(result, graph) for result in results]

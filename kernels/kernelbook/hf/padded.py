@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from kernelbook.hf import attention, loss
 from kernelbook.hf._later_cache import cache_for_later
 from kernelbook.hf.documents import may_look_at
+from kernelbook.hf.entry import WANTED
 from kernelbook.hf.logits import lazy_logits
 from kernelbook.hf.replacement import current_forward
 from kernelbook.hf.unpadding import Packing, find_packing
@@ -96,7 +97,7 @@ class Unpadding:
 
     def _has_a_mask(self, call: dict[str, Any]) -> bool:
         mask = call.get("attention_mask")
-        if not (self.is_on and isinstance(mask, Tensor)) or is_traced(mask):
+        if not (self.is_on and isinstance(mask, Tensor)) or is_traced(mask) or WANTED in call:
             return False
         given = [
             call[name] for name in ("input_ids", "inputs_embeds") if call.get(name) is not None
@@ -129,6 +130,10 @@ def targets_of(call: dict[str, Any]) -> Tensor:
         return shifted
     ignored = call.get("ignore_index", IGNORE_INDEX)
     return F.pad(call["labels"][..., 1:].long(), (0, 1), value=ignored)
+
+
+def has_a_label(call: dict[str, Any]) -> Tensor:
+    return targets_of(call) != call.get("ignore_index", IGNORE_INDEX)
 
 
 def embed(model: Any, call: dict[str, Any]) -> Tensor:

@@ -12,7 +12,7 @@ from kernelbook.runtime import for_matmul, is_traced
 from kernelbook.runtime.hooks import is_observed
 
 
-def project(adapters: Adapters | None, x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
+def project(adapters: Adapters | None, x: Tensor, *layers: Any) -> Sequence[Tensor]:
     """What each of these linear layers makes of x."""
     if adapters is not None:
         for layer in layers:

@@ -31,12 +31,11 @@ class SharedLinears(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (x, *weights), (train_x, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
         shape = (*grads[0].shape[:-1], weights[0].shape[1])
-        x = None if x is None else x.flatten(0, -2)
         grad_x, gradients = grads[0].new_empty(shape) if train_x else None, []
         for i, weight in enumerate(weights):
             grad = grads[i].flatten(0, -2)
             if grad_x is not None:
                 add_product(grad_x.flatten(0, -2), grad, weight, first=i == 0)
-            gradients.append(plain_product(grad.T, x) if wanted[2 * i] else None)
+            gradients.append(plain_product(grad.T, x.flatten(0, -2)) if wanted[2 * i] else None)
             gradients.append(grad.sum(0) if wanted[2 * i + 1] else None)
         return grad_x, *gradients

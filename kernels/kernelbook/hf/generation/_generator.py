@@ -1,7 +1,6 @@
 """The loop: the prompts in one call, and then one step for each new token."""
 
 import functools
-import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,15 +10,15 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.utils.rnn import pad_sequence
 
+from kernelbook.hf import replay
 from kernelbook.hf._support import find_model
-from kernelbook.hf.generation import _checks, _replay, _settings, _threads
+from kernelbook.hf.generation import _checks, _settings, _threads
 from kernelbook.kv_cache import PagedKVCache
 from kernelbook.packing import Document
 from kernelbook.runtime import ceil_div, check_flag, check_integer
 
 _PAGE_SIZE = 16
 _STEPS_BETWEEN_LOOKS = 8  # looking for the end of the text makes Python wait for the GPU
-_ONE_CAPTURE_AT_A_TIME = threading.Lock()  # torch's rule, for the whole process
 
 
 class Generator:
@@ -134,7 +133,7 @@ class Generator:
         return [_until_stop(row, stops) for row in torch.stack(chosen, dim=1).tolist()]
 
     def _logits(self, tokens: Tensor, positions: Tensor, **options: Any) -> Tensor:
-        output = _replay.without_wrappers(self.model)(
+        output = replay.without_wrappers(self.model)(
             input_ids=tokens, position_ids=positions,
             use_cache=False, logits_to_keep=1, return_dict=True, **options,
         )  # fmt: skip
@@ -170,15 +169,15 @@ class Generator:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         # By default, a capture fails if any thread allocates, as a DataLoader's does to pin memory.
         capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
-        with _ONE_CAPTURE_AT_A_TIME, capture:
+        with replay.ONE_CAPTURE_AT_A_TIME, capture:
             self._graph_logits = self._step(self.max_batch)
-        self._captured = _replay.snapshot(list(self.model.modules()))
+        self._captured = replay.snapshot(list(self.model.modules()))
         return graph
 
     def _prepare_graph(self, modules: list[Module], may_capture_again: bool = True) -> None:
         """Decides whether the next steps are replayed, and drops a graph that is out of date."""
-        self._replaying = self._wants_graph and self._tokens.is_cuda and _replay.can_replay(modules)
-        if self._replaying and self._graph and _replay.snapshot(modules) != self._captured:
+        self._replaying = self._wants_graph and self._tokens.is_cuda and replay.can_replay(modules)
+        if self._replaying and self._graph and replay.snapshot(modules) != self._captured:
             self._graph, self._replaying = None, may_capture_again
 
     def _prepare_cache(self) -> None:
@@ -210,7 +209,7 @@ def _can_use_cache(modules: list[Module], config: Any) -> bool:
 
     An activated LoRA's hooks only count tokens from the end, so its text depends on `use_cache`.
     """
-    methods = {name for name in _replay.hook_origins(modules) if name.startswith("peft.tuners.")}
+    methods = {name for name in replay.hook_origins(modules) if name.startswith("peft.tuners.")}
     return not methods or (methods == {"peft.tuners.lora.model"} and config.use_cache is not False)
 
 

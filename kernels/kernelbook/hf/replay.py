@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import MethodType
 from typing import Any
@@ -20,6 +21,7 @@ from torch.nn import Module
 from kernelbook.hf._own_ops import _OwnOp
 from kernelbook.runtime.hooks import forward_hooks
 
+ONE_CAPTURE_AT_A_TIME = threading.Lock()  # torch's rule, for the whole process
 # Their layers depend on nothing but their inputs and their own attributes.
 _LIBRARIES = (
     "torch.", "transformers.", "kernels.", "peft.", "bitsandbytes.", "liger_kernel.", "kernelbook.",
