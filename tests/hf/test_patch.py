@@ -153,7 +153,8 @@ def test_a_layer_leaves_torch_one_addition_unless_a_hook_must_see_its_norm():
 
     assert additions() == 2
     seen = []
-    patched.model.layers[0].post_attention_layernorm.register_forward_hook(
+    norm = patched.model.layers[0].post_attention_layernorm
+    norm.register_forward_hook(
         lambda *_: seen.append(1)
     )
     assert additions() == 2 + 3

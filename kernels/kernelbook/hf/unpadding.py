@@ -21,6 +21,7 @@ from kernelbook.runtime import ceil_div
 # The packed row's length is a multiple of this, so that few shapes ever reach the kernels.
 _TOKENS_AT_A_TIME = 256
 _MOST_KEPT = 15 / 16
+_NOT_WORTH_IT = "it has too little padding to be worth taking out"
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Packing:
 def find_packing(mask: Tensor, wanted: Tensor, positions: Tensor | None) -> Packing | str:
     """Keeps the real tokens, and any padding whose result is `wanted`. Or it says why it cannot."""
     device, shape = mask.device, mask.shape
+    if _TOKENS_AT_A_TIME > _MOST_KEPT * shape.numel():
+        return _NOT_WORTH_IT
     positions = torch.arange(shape[1], device=device) if positions is None else positions
     # This is a wait for the GPU. After it, the CPU does the bookkeeping with no launch at all.
     on_cpu = torch.stack([mask != 0, wanted, positions.expand(shape)]).cpu()
@@ -62,7 +65,7 @@ def find_packing(mask: Tensor, wanted: Tensor, positions: Tensor | None) -> Pack
     padding, text = (x.flatten().nonzero()[:, 0] for x in (wanted & ~real, real))
     n_packed = _TOKENS_AT_A_TIME * ceil_div(len(padding) + len(text) + 1, _TOKENS_AT_A_TIME)
     if n_packed > _MOST_KEPT * shape.numel() or not len(text):
-        return "it has too little padding to be worth it"
+        return _NOT_WORTH_IT
 
     # Some kinds of RoPE depend on the batch's largest position, so the fillers have that one.
     n_fillers = n_packed - len(padding) - len(text)
