@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 Shape = dict[str, int]
 Role = Literal["ours", "peer", "step", "yours"]
+FASTEST_PEER = "the fastest peer"
 
 
 class Unavailable(RuntimeError):
@@ -25,6 +26,15 @@ class Contender:
 
 
 @dataclass(frozen=True)
+class RanApart:
+    """What a peer returns if it needs a process of its own, and so was measured there."""
+
+    result: Any
+    samples_ms: Sequence[float]
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
 class Target:
     """A row of the scoreboard: the fastest peer's time over ours, at one point of the sweep."""
 
@@ -33,7 +43,7 @@ class Target:
     needed: float
     goal: float
     peak_limit_bytes: int | None = None
-    peak_within: str | None = None  # a peer whose peak memory ours must not exceed
+    peak_within: str | None = None  # a peer, or FASTEST_PEER, whose peak ours must not exceed
 
 
 @dataclass(frozen=True, kw_only=True)

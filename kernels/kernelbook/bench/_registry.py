@@ -7,13 +7,16 @@ from kernelbook.bench._code_hash import code_hash
 from kernelbook.bench._record import Record
 from kernelbook.bench.cases import (
     activations,
+    adapter_training,
     attention,
     attention_probes,
     basics,
+    captured_training,
     cuda_c,
     cutlass,
     decode,
     flex,
+    full_training,
     hopper,
     latency,
     lora,
@@ -29,7 +32,10 @@ from kernelbook.bench.cases import (
     quantized_probes,
     rope,
     softmax,
+    step_clocks,
+    step_timeline,
     tool_probes,
+    trl_training,
 )
 
 BENCHMARKS: dict[str, Case | Probe] = {
@@ -38,7 +44,8 @@ BENCHMARKS: dict[str, Case | Probe] = {
     for module in (
         basics, latency, softmax, cuda_c, tool_probes, plumbing, activations, norms, probes, rope,
         decode, quantized, quantized_probes, lora, matmul, matmul_probes, cutlass,
-        attention, attention_probes, hopper, flex, losses, models, model_probes,
+        attention, attention_probes, hopper, flex, losses, models, full_training,
+        captured_training, adapter_training, trl_training, model_probes, step_timeline, step_clocks,
     )
     for benchmark in module.BENCHMARKS
 }  # fmt: skip

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import functools
+import gc
 import importlib.metadata
 import importlib.util
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ import triton
 from torch import Tensor
 
 from kernelbook.bench import timer
-from kernelbook.bench._case import Case, Contender, Probe, Shape, Unavailable
+from kernelbook.bench._case import Case, Contender, Probe, RanApart, Shape, Unavailable
 from kernelbook.bench._record import Point, Record, Timing
 from kernelbook.bench._registry import hash_of, lookup
 from kernelbook.testing import Expectation, check_call, with_gradients
@@ -49,6 +50,8 @@ def run(
     for shape in benchmark.sweep if sweep is None else sweep:
         timings = _measure_shape(benchmark, shape)
         points.append(Point(shape, benchmark.bytes(**shape), benchmark.flops(**shape), timings))
+        if benchmark.clock == "step":  # a model has cycles, and the next may need its room
+            gc.collect()
         torch.cuda.empty_cache()
         after_point()
     return dataclasses.replace(
@@ -150,6 +153,15 @@ class _Inputs:
         return function(*self.values)
 
 
+def _judge_apart(ran: RanApart, check: Callable[[Any], None]) -> Timing:
+    timing = dataclasses.replace(timer.summary(ran.samples_ms, "step"), peak_bytes=ran.peak_bytes)
+    try:
+        check(ran.result)
+    except AssertionError as error:
+        return dataclasses.replace(timing, status="inaccurate", note=str(error))
+    return dataclasses.replace(timing, note="timed in a process of its own, and not in turns")
+
+
 def _try_out(
     case: Case,
     contender: Contender,
@@ -161,10 +173,13 @@ def _try_out(
     if not _is_installed(contender):
         return Timing("not installed", note=f"pip install {contender.requires}"), None
     status, note = "ok", ""
+    earlier_pools = timer.graph_pools() if case.clock == "step" else None
     try:
         function = callable_for(case, contender)
         call = functools.partial(function, *inputs.values)
         result = call()  # any graph is captured now, so that it holds none of the check's filling
+        if isinstance(result, RanApart):
+            return _judge_apart(result, check), None
         overwrites = inputs.were_changed()
         try:
             check(result)
@@ -181,6 +196,8 @@ def _try_out(
         del result
         inputs.restore()
         peak_bytes = timer.peak_bytes(call)
+        if earlier_pools is not None:  # a replay allocates nothing, as its graph keeps it all
+            peak_bytes += sum(n for p, n in timer.graph_pools().items() if p not in earlier_pools)
         if copies and not overwrites and not timer.waits_for_gpu(call):
             calls = [functools.partial(function, *copy) for copy in copies]
             return Timing(status, peak_bytes=peak_bytes, note=note), timer.GraphStopwatch(calls)

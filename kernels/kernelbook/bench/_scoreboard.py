@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kernelbook.bench._case import Case, Target
+from kernelbook.bench._case import FASTEST_PEER, Case, Target
 from kernelbook.bench._record import Point, Record, Timing
 from kernelbook.bench._registry import BENCHMARKS, is_stale
 from kernelbook.bench._store import load_records
@@ -30,7 +30,8 @@ def _row_at(point: Point, case: Case, target: Target, record: Record) -> dict[st
     our_name = next((name for name, role in record.roles.items() if role == "ours"), "ours")
     ours, peer = point.timings.get(our_name, Timing("failed")), record.fastest_peer(point)
     ratio = point.ms(peer) / ours.ms if peer and ours.ms else None
-    limit = point.peak_bytes(target.peak_within) if target.peak_within else target.peak_limit_bytes
+    rival = peer if target.peak_within == FASTEST_PEER else target.peak_within
+    limit = point.peak_bytes(rival) if rival else target.peak_limit_bytes
     fits = limit is None or point.peak_bytes(our_name) <= limit
     has_limit = case.clock != "wall" and case.dtype not in ("INT8", "FP8")
     return {

@@ -11,6 +11,7 @@ import random
 import statistics
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -134,14 +135,18 @@ class Stopwatch:
     def timing(self) -> Timing:
         while not self.has_enough():  # it changed clocks in the last rounds
             self.sample()
-        low, median, high = statistics.quantiles(self._samples, n=4, method="inclusive")
-        return Timing(
-            "ok",
-            ms=round(median, 6),
-            spread_ms=[round(low, 6), round(high, 6)],
-            call_ms=round(statistics.median(self._host_samples), 6) if self._host_samples else None,
-            clock=self.clock,
-        )
+        return summary(self._samples, self.clock, self._host_samples)
+
+
+def summary(samples_ms: Sequence[float], clock: str, host_ms: Sequence[float] = ()) -> Timing:
+    low, median, high = statistics.quantiles(samples_ms, n=4, method="inclusive")
+    return Timing(
+        "ok",
+        ms=round(median, 6),
+        spread_ms=[round(low, 6), round(high, 6)],
+        call_ms=round(statistics.median(host_ms), 6) if host_ms else None,
+        clock=clock,
+    )
 
 
 class GraphStopwatch(Stopwatch):
@@ -236,6 +241,15 @@ def peak_bytes(call: Callable[[], Any]) -> int:
     before = torch.cuda.memory_allocated()
     call()
     return torch.cuda.max_memory_allocated() - before
+
+
+def graph_pools() -> Counter[tuple[int, ...]]:
+    """The bytes in each pool of memory that CUDA graphs keep to themselves."""
+    pools: Counter[tuple[int, ...]] = Counter()
+    for segment in torch.cuda.memory_snapshot():
+        if any(pool := tuple(segment["segment_pool_id"])):
+            pools[pool] += segment["total_size"]
+    return pools
 
 
 def matmul_dtype() -> torch.dtype:

@@ -5,10 +5,8 @@ import functools
 import importlib.util
 import itertools
 import random
-import re
 import statistics
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,8 +14,9 @@ import torch
 
 from kernelbook import hf, packing, text
 from kernelbook.bench._case import Probe, Unavailable
-from kernelbook.bench.cases import models
-from kernelbook.bench.cases._llama import LLAMA_1B, SharedLlama, transformers_module
+from kernelbook.bench.cases import _training, full_training, models
+from kernelbook.bench.cases._llama import LLAMA_1B, SharedLlama, needed
+from kernelbook.bench.cases._trace import KINDS, kind_of
 from kernelbook.bench.timer import (
     Stopwatch,
     kernel_times,
@@ -30,14 +29,6 @@ from kernelbook.steps import from_chapters
 from kernelbook.steps.fine_tune import fine_tune
 from kernelbook.text.pretrained import NoModelError, find_pretrained
 
-_KINDS = {  # the first pattern that a kernel's name matches
-    "attention": r"sdpa|flash|fmha|attention|grad_q|grad_kv|hopper|jobs|merge_splits|paged|cudnn",
-    "matrix products": r"gemm|gemv|nvjet|cutlass|splitK",
-    "AdamW": r"Adam",
-    "loss": r"cross_entropy|SoftMax|nll_loss|^_scale_kernel",
-    "norms, RoPE and SwiGLU": r"rms_norm|column_sum|rope|swiglu",
-    "the rest": r"",
-}
 _PROMPTS = ["Q: What is a warp?\nA:", "Q: What is a tile?\nA:", "Q: What is a cache miss?\nA:"]
 
 
@@ -45,19 +36,23 @@ def _by_kind(call: Callable[[], Any]) -> dict[str, Any]:
     call()
     # The profiler also lists the optimizer's step as a whole, over the kernels in it.
     kernels = [(name, ms) for name, ms in kernel_times(call) if not name.startswith("Optimizer.")]
-    ms: Counter[str] = Counter()
+    ms = dict.fromkeys(KINDS, 0.0)
     for name, duration in kernels:
-        ms[next(kind for kind, pattern in _KINDS.items() if re.search(pattern, name))] += duration  # type: ignore[assignment]
-    return {"launches": len(kernels), "ms": {kind: round(ms[kind], 4) for kind in _KINDS}}
+        ms[kind_of(name)] += duration
+    return {"launches": len(kernels), "ms": {kind: round(ms[kind], 4) for kind in KINDS}}
 
 
 def _training_profile() -> dict[str, Any]:
-    inputs = models.training_inputs(**models.TRAINING_SHAPE)
-    steps = {"stock": models.stock_step, "Liger": models.liger_step, "ours": models.patched_step}
+    inputs = _training.text_inputs(**full_training.LARGE)
+    steps: dict[str, Callable[..., Any]] = {
+        "stock": _training.stock_step,
+        "Liger": _training.liger_step,
+        "ours": _training.patched_step,
+    }
     if importlib.util.find_spec("liger_kernel") is None:
         del steps["Liger"]
     profiles = {name: _by_kind(functools.partial(step, *inputs)) for name, step in steps.items()}
-    return {"shape": models.TRAINING_SHAPE, "profiles": profiles}
+    return {"shape": full_training.LARGE, "profiles": profiles}
 
 
 def _decoding_profile() -> dict[str, Any]:
@@ -91,7 +86,7 @@ def cost_with_each(kernels: Mapping[str, Callable[..., Any]]) -> dict[str, Any]:
     calls = {"stock": functools.partial(both_passes, llama.stock)}
     for name, chosen in [*((name, {name: f}) for name, f in kernels.items()), ("all", kernels)]:
         twin = llama.variant(name, lambda twin: twin)
-        switches: dict[str, Any] = {key: chosen.get(key, False) for key in models.KERNELS}
+        switches: dict[str, Any] = {key: chosen.get(key, False) for key in full_training.KERNELS}
         hf.patch(twin, **switches)
         calls[name] = functools.partial(both_passes, twin)
     timings = race({name: Stopwatch(call, clock="step") for name, call in calls.items()})
@@ -108,7 +103,7 @@ def _chapter_kernels() -> dict[str, Any]:
 
 
 def _fine_tuning() -> dict[str, Any]:
-    transformers = transformers_module()
+    transformers = needed("transformers")
     try:
         folder = find_pretrained()
     except NoModelError as error:

@@ -1,0 +1,75 @@
+"""What torch's profiler saw on the GPU, and when the host asked for it."""
+
+import json
+import re
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+KINDS = {  # the first pattern that a kernel's name matches
+    "attention": r"sdpa|flash|fmha|attention|grad_q|grad_kv|hopper|jobs|merge_splits|paged|cudnn",
+    "matrix products": r"gemm|gemv|nvjet|cutlass|splitK",
+    "AdamW": r"Adam",
+    "loss": r"cross_entropy|SoftMax|nll_loss|^_scale_kernel",
+    "norms, RoPE and SwiGLU": r"rms_norm|column_sum|rope|swiglu",
+    "the rest": r"",
+}
+_ON_THE_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
+_ON_THE_HOST = ("cuda_runtime", "cuda_driver")
+_LONGEST_NAME = 48
+
+
+class Kernel(NamedTuple):
+    """Times are in microseconds, on one clock."""
+
+    name: str
+    start: float
+    duration: float
+    launch: float | None  # when the host called CUDA, if the profiler saw it
+
+
+def kind_of(name: str) -> str:
+    return next(kind for kind, pattern in KINDS.items() if re.search(pattern, name))
+
+
+def short_name(name: str) -> str:
+    """Most of torch's kernels are a few templates, and what they do is among the arguments."""
+    name = name.removeprefix("void ").replace("(anonymous namespace)::", "")
+    doing = re.search(
+        r"\w+_kernel_(?:cuda|impl)|\w*Functor_\w+|\w+Ops\b|sum_functor"
+        r"|\b(?!\w*(?:Unary|Binary))\w+Functor|\b(?!\w*elementwise|gpu_|reduce_)\w+_kernel\b",
+        name if name.startswith("at::") else "",
+    )
+    plain = re.split(r"[<(]", name)[0].split("::")[-1].strip()
+    return (doing[0] if doing else plain)[:_LONGEST_NAME]
+
+
+def trace(call: Callable[[], Any]) -> list[Kernel]:
+    """Only CUDA is watched, since watching torch's ops too would slow the host much more."""
+    torch.cuda.synchronize()
+    with warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
+        warnings.simplefilter("ignore")  # it warns about schedules, which are not used here
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            call()
+            torch.cuda.synchronize()
+        path = Path(folder, "trace.json")
+        profile.export_chrome_trace(str(path))
+        return kernels_in(json.loads(path.read_bytes())["traceEvents"])
+
+
+def kernels_in(events: list[dict[str, Any]]) -> list[Kernel]:
+    """From the events of a Chrome trace, in the order that they started."""
+    calls = [e for e in events if e.get("cat") in _ON_THE_HOST]
+    launches = {e["args"]["correlation"]: e["ts"] for e in calls}
+    kernels = [
+        Kernel(e["name"], e["ts"], e["dur"], launches.get(e["args"]["correlation"]))
+        for e in events
+        if e.get("cat") in _ON_THE_GPU
+    ]
+    if not kernels:
+        raise RuntimeError("torch's profiler saw no work on the GPU")
+    return sorted(kernels, key=lambda kernel: kernel.start)
