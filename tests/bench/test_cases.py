@@ -9,6 +9,7 @@ from kernelbook.testing import check_call
 from tests.helpers import ON_HOPPER
 
 CASES = {name: case for name, case in bench.BENCHMARKS.items() if isinstance(case, bench.Case)}
+NEEDS = {"lora-small": "peft", "lora-8b": "peft", "qlora-8b": "bitsandbytes", "trl-sft": "trl"}
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES.keys())
 
 
@@ -18,6 +19,8 @@ def test_our_contenders_pass_the_cases_check(case):
         pytest.skip("CUDA C has no interpreter")
     if case.name.startswith("hopper-") and not ON_HOPPER:
         pytest.skip("needs a Hopper GPU")
+    if case.name in NEEDS:
+        pytest.importorskip(NEEDS[case.name])
     inputs = case.inputs(**tiny_shape(case))
     check = checker_for(case, inputs)
     ours = [contender for contender in case.contenders if contender.role != "peer"]

@@ -77,7 +77,10 @@ def liger_step(batch: Batch, llama: SharedLlama, optimizer: Any, fused: bool = T
 
 
 def _compiled_by_layer(model: Any) -> Any:
-    """The layers share one compiled graph, which saves minutes over a whole model."""
+    """The layers share one graph, which saves minutes of compiling.
+
+    And a model that is compiled whole always gives SDPA a mask, which rules out its fastest kernel.
+    """
     torch.compiler.reset()  # past eight shapes, torch.compile would quietly run eagerly
     llama = model.get_base_model() if hasattr(model, "peft_config") else model
     for module in (*llama.model.layers, llama.model.norm):
@@ -100,7 +103,7 @@ LIGER_UNFUSED = Contender(
     "peer",
     requires="liger_kernel",
 )
-COMPILED_BY_LAYER = Contender("torch.compile", _compiled_step, "peer")
+COMPILED = Contender("torch.compile", _compiled_step, "peer")
 
 
 def _exact_outcome(batch: Batch, llama: SharedLlama) -> Outcome:

@@ -5,7 +5,7 @@ import functools
 from kernelbook.bench.cases import _training
 from kernelbook.bench.cases._adapted_llama import AdaptedLlama
 from kernelbook.bench.cases._llama import LLAMA_1B, LLAMA_8B, Size
-from kernelbook.bench.cases._training import COMPILED_BY_LAYER, LIGER, OURS, STOCK
+from kernelbook.bench.cases._training import COMPILED, LIGER, OURS, STOCK
 from kernelbook.bench.cases._unsloth import UNSLOTH
 from kernelbook.bench.cases.common import BF16
 
@@ -42,7 +42,7 @@ BENCHMARKS = [
         _LARGE,
         needed=1.1,
         goal=1.4,
-        contenders=[STOCK, OURS, COMPILED_BY_LAYER, LIGER, UNSLOTH],
+        contenders=[STOCK, OURS, COMPILED, LIGER, UNSLOTH],
     ),
     _job(
         "qlora-8b",
@@ -50,7 +50,7 @@ BENCHMARKS = [
         _LARGE,
         needed=1.05,
         goal=1.3,
-        contenders=[STOCK, OURS, COMPILED_BY_LAYER, LIGER, UNSLOTH],
+        contenders=[STOCK, OURS, COMPILED, LIGER, UNSLOTH],
         inputs=functools.partial(_inputs, nf4=True),
         bytes=lambda **shape: Size.of(shape).weights,  # half a byte, in each pass
     ),

@@ -93,11 +93,14 @@ def _compiled_step(batch: Batch, llama: SharedLlama, optimizer: Any) -> Outcome:
 
 
 def _our_step(batch: Batch, llama: SharedLlama, optimizer: Any) -> Outcome:
-    def capture(twin: Any) -> Any:
-        hf.capture(patched(twin), lengths=[batch["input_ids"].shape[1]])
-        return twin
+    def capture(twin: Any) -> tuple[Any, Any]:
+        return twin, hf.capture(patched(twin), lengths=[batch["input_ids"].shape[1]])
 
-    return train(llama.variant("ours", capture), batch, llama, optimizer)
+    model, graphs = llama.variant("ours", capture)
+    outcome = train(model, batch, llama, optimizer)
+    if graphs.why_not:
+        raise RuntimeError(f"no graph was replayed, because {graphs.why_not}")
+    return outcome
 
 
 BENCHMARKS = [

@@ -9,7 +9,7 @@ from kernelbook import hf
 from kernelbook.bench._case import Contender
 from kernelbook.bench.cases import _training
 from kernelbook.bench.cases._llama import LLAMA_1B, SharedLlama, Size
-from kernelbook.bench.cases._training import LIGER, OURS, STOCK, Batch, Outcome, job
+from kernelbook.bench.cases._training import COMPILED, LIGER, OURS, STOCK, Batch, Outcome, job
 
 KERNELS = ("norms", "rope", "swiglu", "attention", "loss")
 LARGE = {"batch": 8, "length": 2048, **LLAMA_1B}
@@ -30,11 +30,6 @@ def _with_kernels_up_to(kernel: str) -> Contender:
     so_far = KERNELS[: KERNELS.index(kernel) + 1]
     function = functools.partial(_partly_patched_step, kernels=so_far)
     return Contender(f"+ {kernel}", function, "step", requires="transformers")
-
-
-def _compiled_step(batch: Batch, llama: SharedLlama, optimizer: Any) -> Outcome:
-    model = llama.variant("compiled", functools.partial(torch.compile, dynamic=False))
-    return _training.train(model, batch, llama, optimizer)
 
 
 def _chat_inputs(batch: int, length: int, **size: int) -> tuple:
@@ -60,13 +55,7 @@ BENCHMARKS = [
         LARGE,
         needed=1.1,
         goal=1.25,
-        contenders=[
-            STOCK,
-            *map(_with_kernels_up_to, KERNELS[:-1]),
-            OURS,
-            Contender("torch.compile", _compiled_step, "peer"),
-            LIGER,
-        ],
+        contenders=[STOCK, *map(_with_kernels_up_to, KERNELS[:-1]), OURS, COMPILED, LIGER],
     ),
     job(
         "train-chat",
@@ -74,7 +63,7 @@ BENCHMARKS = [
         {"batch": 16, "length": 1024, **LLAMA_1B},
         needed=1.6,
         goal=2.0,
-        contenders=[STOCK, OURS, _training.COMPILED_BY_LAYER, LIGER],
+        contenders=[STOCK, OURS, COMPILED, LIGER],
         inputs=_chat_inputs,
         flops=_chat_flops,
     ),

@@ -104,7 +104,7 @@ class _Epochs:
         self._ends: queue.Queue[Outcome | Exception] = queue.Queue()
         self._private = PrivateGlobals()
         arguments = (trainer, checked, self._orders, self._ends)
-        thread = threading.Thread(target=_train, args=arguments, daemon=True)
+        thread = threading.Thread(target=_train, name="SFTTrainer", args=arguments, daemon=True)
         thread.start()
         weakref.finalize(self, _stop, thread, self._orders)
 
