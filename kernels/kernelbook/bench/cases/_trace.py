@@ -20,6 +20,8 @@ KINDS = {  # the first pattern that a kernel's name matches
 }
 _ON_THE_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
 _ON_THE_HOST = ("cuda_runtime", "cuda_driver")
+_TELLING = r"kernel|[Ff]unctor|Ops$|SoftMax|Cat"
+_GENERIC = r"elementwise|^gpu_|^reduce_|^multi_tensor|Unary|Binary"
 _LONGEST_NAME = 48
 
 
@@ -39,13 +41,12 @@ def kind_of(name: str) -> str:
 def short_name(name: str) -> str:
     """Most of torch's kernels are a few templates, and what they do is among the arguments."""
     name = name.removeprefix("void ").replace("(anonymous namespace)::", "")
-    doing = re.search(
-        r"\w+_kernel_(?:cuda|impl)|\w*Functor_\w+|\w+Ops\b|sum_functor"
-        r"|\b(?!\w*(?:Unary|Binary))\w+Functor|\b(?!\w*elementwise|gpu_|reduce_)\w+_kernel\b",
-        name if name.startswith("at::") else "",
-    )
+    words = re.findall(r"\w+", name) if name.startswith("at::") else []
+    telling = [
+        word for word in words if re.search(_TELLING, word) and not re.search(_GENERIC, word)
+    ]
     plain = re.split(r"[<(]", name)[0].split("::")[-1].strip()
-    return (doing[0] if doing else plain)[:_LONGEST_NAME]
+    return (telling[0] if telling else plain)[:_LONGEST_NAME]
 
 
 def trace(call: Callable[[], Any]) -> list[Kernel]:

@@ -100,7 +100,8 @@ def _our_step(batch: Batch, llama: SharedLlama, optimizer: Any) -> Outcome:
     outcome = train(model, batch, llama, optimizer)
     if graphs.why_not:
         raise RuntimeError(f"no graph was replayed, because {graphs.why_not}")
-    return outcome
+    # They lie in the graphs' memory, and while they are kept, the next call cannot be replayed.
+    return tuple(tensor.clone() for tensor in outcome)
 
 
 BENCHMARKS = [

@@ -64,6 +64,10 @@ def _trainer(model: Any, chats: _Chats, folder: str, use_liger: bool) -> Any:
     return trainer
 
 
+class _Stopped(Exception):
+    """Leaves a trainer's loop at once."""
+
+
 def _train(trainer: Any, checked: tuple[str, ...], orders: queue.Queue, ends: queue.Queue) -> None:
     """Runs the trainer's own loop. After each epoch it reports, and waits to be told to go on."""
     training_step, last = trainer.training_step, []
@@ -78,13 +82,15 @@ def _train(trainer: Any, checked: tuple[str, ...], orders: queue.Queue, ends: qu
         def on_epoch_end(self, *_: Any, **__: Any) -> None:
             ends.put(tuple(last))
             if orders.get() == "stop":
-                raise SystemExit
+                raise _Stopped
 
     trainer.training_step = noting_step
     trainer.add_callback(Pause())
     try:
         orders.get()
         trainer.train()
+    except _Stopped:
+        pass
     except Exception as error:
         ends.put(error)
 
