@@ -1,6 +1,7 @@
 """A script that times Unsloth on the job in a folder. Unsloth must be its first large import."""
 
 import gc
+import importlib
 import sys
 import time
 from pathlib import Path
@@ -9,18 +10,18 @@ _WARM_UPS, _FEWEST_STEPS, _SECONDS = 3, 7, 2.0
 
 
 def main(folder: Path) -> None:
-    from unsloth import FastLanguageModel  # isort: skip
+    unsloth = importlib.import_module("unsloth").FastLanguageModel
     import torch
 
     job = torch.load(folder / "job.pt")
     ids = job["batch"]["input_ids"]
     # Its own kind of checkpointing moves activations to the host, and is slower than the usual.
     options = {"max_seq_length": ids.shape[1], "use_gradient_checkpointing": job["nf4"]}
-    model, _ = FastLanguageModel.from_pretrained(
+    model, _ = unsloth.from_pretrained(
         str(folder / "model"), dtype=torch.bfloat16, load_in_4bit=job["nf4"], **options
     )
-    model = FastLanguageModel.get_peft_model(model, **job["lora"], **options)
-    FastLanguageModel.for_training(model, use_gradient_checkpointing=job["nf4"])
+    model = unsloth.get_peft_model(model, **job["lora"], **options)
+    unsloth.for_training(model, use_gradient_checkpointing=job["nf4"])
     for name, values in job["adapters"].items():
         model.get_parameter(name).data = values
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -70,7 +70,8 @@ class _Stopped(Exception):
 
 def _train(trainer: Any, checked: tuple[str, ...], orders: queue.Queue, ends: queue.Queue) -> None:
     """Runs the trainer's own loop. After each epoch it reports, and waits to be told to go on."""
-    training_step, last = trainer.training_step, []
+    training_step = trainer.training_step
+    last: list[Tensor] = []
 
     def noting_step(*args: Any, **kwargs: Any) -> Tensor:
         loss = training_step(*args, **kwargs)
