@@ -112,10 +112,10 @@ BENCHMARKS = [
         needed=1.05,
         goal=1.3,
         contenders=[
+            Contender("torch.compile", _compiled_step, "peer"),
             Contender("stock", _stock_step, "peer"),
             liger(_liger_step),
             Contender("ours", _our_step, "ours", requires="transformers"),
-            Contender("torch.compile", _compiled_step, "peer"),
         ],
     ),
 ]
