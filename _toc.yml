@@ -40,6 +40,9 @@ parts:
       - file: book/6-under-the-hood/23-cutlass
       - file: book/6-under-the-hood/24-layouts-and-barriers
       - file: book/6-under-the-hood/25-attention-on-hopper
+  - caption: "Part 7: Whole systems"
+    chapters:
+      - file: book/7-whole-systems/26-a-whole-training-step
   - caption: Puzzles
     chapters:
       - file: book/puzzles/index

@@ -1,5 +1,6 @@
 """A small training step, with both passes replayed from a CUDA graph. AdamW follows eagerly."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -32,7 +33,11 @@ class _Replay:
     """Captures both passes of a model. Calling it leaves the gradients, and returns the loss."""
 
     def __init__(self, model: Any, batch: Batch) -> None:
-        self._model, self._parameters = without_a_mask(model), list(model.parameters())
+        self._parameters = list(model.parameters())
+        # Leaves of its own, on the same memory. Another contender may be keeping the shared ones'
+        # autograd nodes alive, and a capture fails if it has to wait for their stream.
+        leaves = {id(p): torch.nn.Parameter(p.detach()) for p in self._parameters}
+        self._model = copy.deepcopy(without_a_mask(model), leaves)
         self._batch = {key: value.clone() for key, value in batch.items()}
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
@@ -45,7 +50,7 @@ class _Replay:
 
     def _both_passes(self) -> list[Tensor]:
         loss = loss_of(self._model, self._batch)
-        return [loss.detach(), *torch.autograd.grad(loss, self._parameters)]
+        return [loss.detach(), *torch.autograd.grad(loss, list(self._model.parameters()))]
 
     def __call__(self, batch: Batch) -> Tensor:
         for key, value in batch.items():
@@ -112,6 +117,7 @@ BENCHMARKS = [
         needed=1.05,
         goal=1.3,
         contenders=[
+            # It comes first, since it frees cuBLAS's workspaces, which an earlier graph would use.
             Contender("torch.compile", _compiled_step, "peer"),
             Contender("stock", _stock_step, "peer"),
             liger(_liger_step),
