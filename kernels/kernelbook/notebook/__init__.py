@@ -48,7 +48,10 @@ from kernelbook.notebook.figures.models.tensors import draw_autograd, draw_views
 from kernelbook.notebook.figures.models.transformer import draw_transformer
 from kernelbook.notebook.figures.numbers.bits import draw_bits
 from kernelbook.notebook.figures.numbers.formats import format_explorer
+from kernelbook.notebook.figures.steps.launches import explore_timeline
+from kernelbook.notebook.figures.steps.unpadding import draw_unpadding
 from kernelbook.notebook.plots.benchmarks import bars, curves, plot
+from kernelbook.notebook.plots.clocks import plot_clocks
 from kernelbook.notebook.plots.profiles import (
     draw_profile,
     plot_occupancy,
@@ -93,9 +96,11 @@ __all__ = [
     "draw_timeline",
     "draw_traffic",
     "draw_transformer",
+    "draw_unpadding",
     "draw_views",
     "duration",
     "edit",
+    "explore_timeline",
     "format_explorer",
     "l2_explorer",
     "layout_explorer",
@@ -105,6 +110,7 @@ __all__ = [
     "online_softmax_stepper",
     "page_explorer",
     "plot",
+    "plot_clocks",
     "plot_occupancy",
     "plot_roofline",
     "plot_scoreboard",

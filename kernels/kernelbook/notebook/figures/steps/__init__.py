@@ -1,0 +1,1 @@
+"""A whole training step: when its kernels run, and on which tokens."""
