@@ -10,6 +10,7 @@ from kernelbook.puzzles import PUZZLES, SETS
 from kernelbook.runtime import ON_GPU
 from tests.helpers import ROOT
 from tests.puzzles.answers import edited_solution, launcher_from, words_of
+from tests.puzzles.right_answers import RIGHT_ANSWERS
 from tests.puzzles.wrong_answers import WRONG_ANSWERS
 
 every_puzzle = pytest.mark.parametrize("name", PUZZLES)
@@ -25,6 +26,7 @@ FAULTS_OF_STARTERS = {
     "hunt-decode": "FAIL rubbish in the unused slots",
     "hunt-embedding": "offset -2,147,483,648",
     "hunt-token-count": "does not compile for sm_",
+    "hunt-fused-gradient": "FAIL rows that have grown",
     "fuse-gate": "2.00 times the budget",
     "column-sums": "most of each sector is thrown away",
     "one-pass-variance": "read more than once",
@@ -56,6 +58,12 @@ def test_a_plausible_answer_fails_and_is_told_why(name, changes, words):
     grade = puzzles.grade(name, edited_solution(name, changes), seed=3)
     assert not grade.passed
     assert words in words_of(grade), grade
+
+
+@pytest.mark.parametrize("name", RIGHT_ANSWERS)
+def test_an_answer_that_works_another_way_passes(name):
+    grade = puzzles.grade(name, RIGHT_ANSWERS[name], seed=4)
+    assert grade.passed, grade
 
 
 def test_every_puzzle_has_a_wrong_answer_hints_and_an_explanation():

@@ -114,6 +114,23 @@ WRONG_ANSWERS = [
     ("paged-gather", {"mask=tokens < capacity": "mask=real"}, "was never written"),
     ("paged-gather", {"mask=real, other=0.0": "mask=tokens < table_width * page_size"}, "filler"),
     ("nf4-unpack", {"offsets % 2 == 0": "offsets % 2 == 1"}, "in the wrong places"),
+    (
+        "unpad",
+        {
+            "strides[2], mask=real": "strides[2], mask=(tokens < length) & (cols < width)",
+            "out_ptr, width": "out_ptr, length, width",
+            "out, width": "out, length, width",
+        },
+        "elements of padding",
+    ),
+    (  # it reads padding only in an empty row
+        "unpad",
+        {"[2], mask=real": "[2], mask=(tokens < tl.maximum(end - start, 1)) & (cols < width)"},
+        "The first is x[0, 0, 0]",
+    ),
+    ("unpad", {"< end - start": "< tl.maximum(end - start, 1)"}, "FAIL empty rows"),
+    ("unpad", {" & (cols < width)": ""}, "Test each index against its own size"),
+    ("unpad", {" * strides[2]": ""}, "look at the strides"),
     # Repairs that treat the symptom.
     (
         "hunt-variance",
@@ -143,6 +160,24 @@ WRONG_ANSWERS = [
         "wrapped round",
     ),
     ("hunt-token-count", {"[BLOCK], tl.int32": "[1], tl.int32"}, "does not compile"),
+    (
+        "hunt-fused-gradient",
+        {"rstd * (d_normed": "(rstd * d_normed"},
+        "Which terms should it scale",
+    ),
+    (
+        "hunt-fused-gradient",
+        {") + d_residual": " + d_residual * tl.sqrt(tl.sum(x * x) / n_cols))"},
+        "eps matters",
+    ),
+    (
+        "hunt-fused-gradient",
+        {
+            " + d_residual\n": "\n    tl.store(dx_ptr + offsets, dx, mask=inside)\n"
+            "    dx = tl.load(dx_ptr + offsets, mask=inside) + d_residual\n"
+        },
+        "The add has a pass of its own",
+    ),
     (
         "fuse-gate",
         {"0.0) * x + residual": "0.0) * tl.load(x_ptr + offsets, mask=inside) + residual"},

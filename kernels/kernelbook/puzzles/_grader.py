@@ -177,9 +177,8 @@ def _run_steps(
     for rule in puzzle.rules:
         with _step(result, rule.text):
             for trial, traced in traces:
-                if trial.kind in _TRIALS_WITH_RULES and (
-                    breach := rule.breach(traced, trial.inputs)
-                ):
+                applies = rule.in_every_trial or trial.kind in _TRIALS_WITH_RULES
+                if applies and (breach := rule.breach(traced, trial.inputs)):
                     result.trace = traced
                     raise Failure(breach, rule.cause)
     with _step(result, f"compiling for sm_{_target()}"):

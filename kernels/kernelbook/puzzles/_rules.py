@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+from torch import Tensor
+
 from kernelbook.inspection import Trace
 from kernelbook.inspection.accesses import SECTOR_BYTES
 
@@ -14,6 +16,7 @@ class Rule(NamedTuple):
     text: str
     cause: str
     breach: Callable[[Trace, tuple], str | None]
+    in_every_trial: bool = False  # or only on round and ragged sizes
 
 
 def most_lanes(limit: int) -> Rule:
@@ -58,6 +61,27 @@ def byte_budget(
         )
 
     return Rule(text, cause, breach)
+
+
+def no_padding_read(padding: Callable[..., Tensor]) -> Rule:
+    """`padding` takes the puzzle's inputs, and returns a mask that broadcasts to the first, `x`."""
+
+    def breach(trace: Trace, inputs: tuple) -> str | None:
+        wasted = trace.read(inputs[0]) & padding(*inputs)
+        if not wasted.any():
+            return None
+        return (
+            f"The values are right, but it loads {int(wasted.sum()):,} elements of padding. The "
+            f"first is x{wasted.nonzero()[0].tolist()}."
+        )
+
+    return Rule(
+        "No load may touch the padding.",
+        "A load's mask must stop at the row's own length, which may be 0. Masking the store, or "
+        "tl.where, comes too late: the bytes have already moved.",
+        breach,
+        in_every_trial=True,
+    )
 
 
 def shared_out(fewest_programs: int) -> Rule:

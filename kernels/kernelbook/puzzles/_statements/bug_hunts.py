@@ -1,11 +1,13 @@
 """Kernels that pass a casual test, each with one fault."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from kernelbook.puzzles._draw import Draw
 from kernelbook.puzzles._puzzle import Puzzle, Size, Trap
-from kernelbook.puzzles._rules import most_lanes
+from kernelbook.puzzles._rules import byte_budget, most_lanes
 from kernelbook.puzzles._statements._sizes import HEAD, LONG_ROWS, ROWS, TILES
 from kernelbook.puzzles._statements.fewer_bytes import LARGE_MEAN
 
@@ -47,6 +49,15 @@ def token_count_in_torch(tokens: Tensor, padding: int) -> Tensor:
     return (tokens != padding).sum(dim=1).int()
 
 
+def fused_gradient_in_torch(
+    x: Tensor, weight: Tensor, d_out: Tensor, d_residual: Tensor, eps: float
+) -> Tensor:
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        out, residual = torch.nn.functional.rms_norm(x, weight.shape, weight, eps), x
+        return torch.autograd.grad((out, residual), x, (d_out, d_residual))[0]
+
+
 def _padded_on_the_left(x: Tensor) -> tuple:
     padding = torch.linspace(0, x.shape[1] - 1, len(x)).floor()
     return (x.masked_fill(torch.arange(x.shape[1]) < padding[:, None], -torch.inf),)
@@ -79,6 +90,21 @@ def _text(draw: Draw, rows: int, cols: int) -> tuple:
     for row, length in zip(tokens, draw.lengths(rows, cols), strict=True):
         row[length:] = padding
     return tokens, padding
+
+
+def _unit_rows(draw: Draw, rows: int, cols: int) -> tuple:
+    x = torch.nn.functional.rms_norm(draw.normal(rows, cols), (cols,), eps=0.0).half()
+    return x, draw.half(cols, mean=1), draw.half(rows, cols), draw.half(rows, cols), 1e-5
+
+
+def _rows_scaled(least: float, most: float) -> Callable[..., tuple]:
+    """`d_out` is scaled with `x`, so that neither gradient is lost in the other's rounding."""
+
+    def change(x: Tensor, weight: Tensor, d_out: Tensor, *rest: object) -> tuple:
+        scales = torch.linspace(least, most, len(x), dtype=x.dtype)[:, None]
+        return x * scales, weight, d_out * scales, *rest
+
+    return change
 
 
 PUZZLES = (
@@ -282,5 +308,47 @@ PUZZLES = (
         inputs=_text,
         sizes=LONG_ROWS,
         drawn_with={"block": 4},
+    ),
+    Puzzle(
+        name="hunt-fused-gradient",
+        title="The layers that stopped learning",
+        chapter="26",
+        statement="""
+            `x` goes both through an RMSNorm and round it, along the residual connection. So two
+            gradients come back, `d_out` and `d_residual`. This is the norm's backward kernel, which
+            adds in the second to save a launch. The weight is frozen, all are contiguous fp16, and
+            a row fits in one block. It passed its test, on `torch.randn` with a loose tolerance.
+            In a deep model, whose activations grow from layer to layer, the first layers hardly
+            learn.
+        """,
+        specification=fused_gradient_in_torch,
+        outputs=("dx",),
+        hints=(
+            "What is `rstd`, roughly, for a row of `torch.randn`?",
+            "Suppose that `d_out` is all zeros. What should `dx` be, and what does this store?",
+        ),
+        rules=(
+            byte_budget(
+                "Move at most 5.5 times the size of x.",
+                "The add has a pass of its own, or a row is loaded twice. Keep it all in one "
+                "kernel, which stores dx once.",
+                lambda x, *rest: 5.5 * x.nbytes,
+            ),
+        ),
+        inputs=_unit_rows,
+        sizes=ROWS,
+        traps=(
+            Trap(
+                "rows that have grown",
+                "Rows whose root mean square is 1 pass, so look at rstd. Which terms should it "
+                "scale, and how often? And is x widened before it is squared?",
+                _rows_scaled(2, 200),
+            ),
+            Trap(
+                "rows that are nearly zero",
+                "Here eps matters. It belongs inside the root, wherever the row's size is used.",
+                _rows_scaled(0.001, 0.01),
+            ),
+        ),
     ),
 )

@@ -8,7 +8,7 @@ from torch import Tensor
 from kernelbook.formats import NF4_CODE_BOOK
 from kernelbook.puzzles._draw import Draw
 from kernelbook.puzzles._puzzle import Puzzle, Size, Trap
-from kernelbook.puzzles._rules import most_lanes, shared_out
+from kernelbook.puzzles._rules import most_lanes, no_padding_read, shared_out
 from kernelbook.puzzles._statements._sizes import HEAD, LONG_ROWS, VECTOR
 
 
@@ -67,6 +67,11 @@ def nf4_unpack_in_torch(
     return code_book[codes.long()] * scales.repeat_interleave(group)[:n]
 
 
+def unpad_in_torch(x: Tensor, offsets: Tensor) -> Tensor:
+    lengths = offsets.diff()
+    return x[torch.arange(x.shape[1], device=x.device) < lengths[:, None]]  # [tokens, width]
+
+
 def _probabilities(draw: Draw, rows: int, cols: int) -> tuple:
     p = draw.normal(rows, cols, strided=False).softmax(dim=1).half()
     return draw.lay_out(p), draw.half(rows, cols, mean=1)
@@ -82,9 +87,9 @@ def _rotations(draw: Draw, length: int, heads: int, pairs: int) -> tuple:
 
 
 def _documents(draw: Draw, documents: int, longest: int, dim: int) -> tuple:
-    ends = list(itertools.accumulate(draw.lengths(documents, longest)))
-    q, k, v = (draw.half(ends[-1], dim) for _ in range(3))
-    return q, k, v, torch.tensor([0, *ends], dtype=torch.int32), longest
+    lengths = draw.lengths(documents, longest)
+    q, k, v = (draw.half(sum(lengths), dim) for _ in range(3))
+    return q, k, v, _offsets(lengths), longest
 
 
 def _pages(draw: Draw, sequences: int, width: int, page_size: int, dim: int) -> tuple:
@@ -97,6 +102,24 @@ def _pages(draw: Draw, sequences: int, width: int, page_size: int, dim: int) -> 
 def _nf4(draw: Draw, n: int, group: int) -> tuple:
     packed = draw.integers(0, 256, (n + 1) // 2, dtype=torch.uint8)
     return packed, draw.normal(-(-n // group)).abs(), torch.tensor(NF4_CODE_BOOK), n, group
+
+
+def _offsets(lengths: list[int]) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+
+
+def _padded_batch(draw: Draw, rows: int, length: int, width: int) -> tuple:
+    return draw.half(rows, length, width), _offsets(draw.lengths(rows, length))
+
+
+def _with_empty_rows(x: Tensor, offsets: Tensor) -> tuple:
+    lengths = offsets.diff()
+    lengths[[0, 2, 3, -1]] = 0  # at each end, and two together
+    return x, _offsets(lengths.tolist())
+
+
+def _padding(x: Tensor, offsets: Tensor) -> Tensor:
+    return (torch.arange(x.shape[1]) >= offsets.diff()[:, None])[:, :, None]
 
 
 def _far_below_zero(logits: Tensor, targets: Tensor) -> tuple:
@@ -335,5 +358,37 @@ PUZZLES = (
         inputs=_nf4,
         sizes={"n": Size(21, 2048, 2**24), "group": Size(4, 64, 64, varies=False)},
         drawn_with={"block": 8},
+    ),
+    Puzzle(
+        name="unpad",
+        title="Take the padding out",
+        chapter="26",
+        statement="""
+            `x` is an fp16 batch of shape `[rows, length, width]`, with any strides. Each row has
+            its real tokens first, and then padding. Copy the real tokens, end to end, into `out`,
+            of shape `[tokens, width]`. Those of row `r` go from `offsets[r]` up to
+            `offsets[r + 1]`. A row may be empty, and `width` can be anything.
+        """,
+        specification=unpad_in_torch,
+        hints=(
+            "Load the row's two offsets. Their difference is its number of real tokens.",
+            "Token `t` of row `r` goes to `out[offsets[r] + t]`. The offsets count tokens, not "
+            "elements.",
+            "The padding is inside `x`, and the next row is inside `out`. Only your mask keeps you "
+            "out of them.",
+        ),
+        rules=(no_padding_read(_padding),),
+        inputs=_padded_batch,
+        sizes={"rows": Size(3, 6, 16), "length": Size(5, 64, 1024), "width": Size(3, 32, 1024)},
+        strided=True,
+        traps=(
+            Trap(
+                "empty rows",
+                "An empty row has the same offset as the next one, and owns no token of out. Does "
+                "something count on every row having a first token, or a last?",
+                _with_empty_rows,
+            ),
+        ),
+        drawn_with={"tile": 4},
     ),
 )
