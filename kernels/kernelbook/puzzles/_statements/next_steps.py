@@ -379,7 +379,7 @@ PUZZLES = (
         ),
         rules=(no_padding_read(_padding),),
         inputs=_padded_batch,
-        sizes={"rows": Size(3, 6, 16), "length": Size(5, 64, 1024), "width": Size(3, 32, 1024)},
+        sizes={"rows": Size(3, 6, 16), "length": Size(8, 64, 1024), "width": Size(4, 32, 1024)},
         strided=True,
         traps=(
             Trap(
