@@ -154,9 +154,7 @@ def test_a_layer_leaves_torch_one_addition_unless_a_hook_must_see_its_norm():
     assert additions() == 2
     seen = []
     norm = patched.model.layers[0].post_attention_layernorm
-    norm.register_forward_hook(
-        lambda *_: seen.append(1)
-    )
+    norm.register_forward_hook(lambda *_: seen.append(1))
     assert additions() == 2 + 3
     assert seen == [1]
 
