@@ -276,6 +276,8 @@ def _backward_hook(model):
         ("position_ids", None, lambda: {"position_ids": 2 * torch.arange(9, device=DEVICE)[None]}),
         ("output_hidden_states", None, lambda: {"output_hidden_states": True}),
         ("use_cache", None, lambda: {"use_cache": True}),
+        ("is_causal", None, lambda: {"is_causal": False}),
+        ("not causal", lambda model: setattr(model.config, "is_causal", False), dict),
         ("hook", _hook, dict),
         ("hook", _backward_hook, dict),
         ("checkpointed", lambda model: model.gradient_checkpointing_enable(), dict),

@@ -165,3 +165,14 @@ def test_a_strangers_wrapper():
     hf.unpatch(patched)
     patched.forward = torch.enable_grad()(patched.forward)
     _assert_trls_head_runs(stock, patched, hf.patch(patched), "not called")
+
+
+@pytest.mark.parametrize("second_trainer", [False, True])
+def test_a_copy_that_is_made_after_trl_gets_its_own_gradients(second_trainer):
+    """TRL's forward still leads to the original, for any call but a fused one."""
+    stock, original, _ = _twins()
+    twin, ids = copy.deepcopy(original), tokens()
+    if second_trainer:
+        utils.add_fused_lm_head(twin, outputs=OUTPUTS)
+    assert_same(_step(twin.train(), ids), _step(stock, ids))
+    assert all(parameter.grad is None for parameter in original.parameters())

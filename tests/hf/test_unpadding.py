@@ -175,6 +175,8 @@ def _own_loss(model, batch):
         (lambda model, batch: batch["attention_mask"].fill_(1), "too little padding"),
         (lambda model, batch: batch.update(output_hidden_states=True), "output_hidden_states"),
         (lambda model, batch: batch.update(use_cache=True), "use_cache"),
+        (lambda model, batch: batch.update(is_causal=False), "is_causal"),
+        (lambda model, batch: setattr(model.config, "is_causal", False), "not causal"),
         (_hook_on_a_layer, "layers.0.mlp has a hook"),
         (_own_loss, "fused loss"),
     ],
@@ -220,3 +222,32 @@ def test_the_trainer_with_neftune_and_accumulation(tmp_path):
         trainer.train()
     assert_same(dict(patched.named_parameters()), dict(stock.named_parameters()))
     assert why_not(report) is None
+
+
+def test_a_forward_that_the_class_is_given_later_runs(monkeypatch):
+    stock, patched, _ = patched_twins()
+    forward, batch = type(stock).forward, batch_of(RIGHT)
+
+    def doubled(self, **inputs):
+        output = forward(self, **inputs)
+        output.loss = 2 * output.loss
+        return output
+
+    monkeypatch.setattr(type(stock), "forward", doubled)
+    assert_same_step(stock, patched, **batch)
+    hf.unpatch(patched)
+    assert "forward" not in vars(patched)
+
+
+def test_logits_can_be_read_if_accelerate_wrapped_the_model_first():
+    accelerate = pytest.importorskip("accelerate")
+    model, batch = tiny().bfloat16(), batch_of(RIGHT)
+    model.model.layers[0].input_layernorm.float()  # so it runs only under autocast
+    accelerate.state.AcceleratorState._reset_state(True)
+    try:
+        model = accelerate.Accelerator(mixed_precision="bf16", cpu=DEVICE == "cpu").prepare(model)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(True)
+    expected = model(**batch).logits
+    hf.patch(model)
+    torch.testing.assert_close(model(**batch).logits.contiguous(), expected, rtol=0, atol=0.2)

@@ -108,11 +108,13 @@ class Capture:
     def _call_obstacle(self, decoder: Any, wanted: Tensor, call: dict[str, Any]) -> str | None:
         if not (decoder.training and torch.is_grad_enabled()):
             return "the model is not training"
-        given = {name for name, value in call.items() if value is not None and value is not False}
+        given = entry.given_in(call)
         if others := sorted(given - _UNDERSTOOD):
             return f"it was given {', '.join(others)}"
         if decoder.config.output_hidden_states or not has_our_attention(decoder):
             return "its config asks for hidden states, or for another attention"
+        if not getattr(decoder.config, "is_causal", True):
+            return "its attention is not causal"
         tokens = [call[name] for name in given & {"input_ids", "inputs_embeds"}]
         rows = [wanted, *(call[name] for name in given & {"attention_mask"})]
         if len(tokens) != 1 or any(getattr(x, "shape", 0) != tokens[0].shape[:2] for x in rows):

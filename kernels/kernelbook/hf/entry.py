@@ -5,6 +5,7 @@ Accelerate also do: with a plain method, which holds no state, and which they ca
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
@@ -15,6 +16,19 @@ from kernelbook.hf.replacement import forward_name
 
 HANDLER = "_kernelbook_handler"  # on the model. It is called with the wrapped forward, and the call
 WANTED = "kernelbook_wanted"  # a keyword that tells a captured stack which tokens have a label
+# For these, False or 0 asks for nothing. For another, such as `is_causal`, it may ask for a lot.
+_OFF_IF_FALSE = (
+    "use_cache", "output_attentions", "output_hidden_states", "logits_to_keep", "fused_lm_head",
+)  # fmt: skip
+
+
+def given_in(call: dict[str, Any]) -> set[str]:
+    """The keywords that could not be left out."""
+
+    def is_off(name: str, value: Any) -> bool:
+        return value is None or (name in _OFF_IF_FALSE and isinstance(value, int) and not value)
+
+    return {name for name, value in call.items() if not is_off(name, value)}
 
 
 def put_in(model: Any) -> None:
@@ -26,7 +40,7 @@ def put_in(model: Any) -> None:
             break
     for name in ("forward", forward_name(model)):
         if getattr(method := getattr(model, name), "__self__", None) is model:
-            setattr(model, name, MethodType(_around(method.__func__), model))
+            setattr(model, name, MethodType(_around(method.__func__, type(model)), model))
             return
 
 
@@ -34,7 +48,7 @@ def take_out(model: Any) -> None:
     """One that is inside someone else's wrapper has to stay. With no handler, it does nothing."""
     for name in {"forward", forward_name(model)}:
         ours: Any = getattr(vars(model).get(name), "__func__", None)
-        if _is_ours(ours) and name == "forward" and ours.__wrapped__ is type(model).forward:
+        if _is_ours(ours) and name == "forward" and ours.is_the_classes:
             del model.forward
         elif _is_ours(ours):
             setattr(model, name, MethodType(ours.__wrapped__, model))
@@ -46,18 +60,33 @@ def train(model: Any, mode: bool = True) -> Any:
     return type(model).train(model, mode)
 
 
+def leads_to_another_model(model: Any) -> bool:
+    """TRL's forward closes over the one before it. In a deep copy, that is still the original's."""
+    forward = model.forward
+    while trls := next(filter(_is_trls, _chain(forward)), None):
+        forward = inspect.getclosurevars(trls).nonlocals["original_forward"]
+        method = inspect.unwrap(forward, stop=inspect.ismethod)
+        if getattr(method, "__self__", None) is not model:
+            return True
+    return False
+
+
 def trls_forward(model: Any) -> Any:
     """The function that one of TRL's trainers has given the model, if any."""
     return next(filter(_is_trls, _chain(model.forward)), None)
 
 
-def _around(inside: Any) -> Callable[..., Any]:
-    @functools.wraps(inside)
+def _around(wrapped: Any, kind: Any) -> Callable[..., Any]:
+    is_the_classes = wrapped is kind.forward  # which another library may replace later
+
+    @functools.wraps(wrapped)
     def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        inside = type(model).forward if is_the_classes else wrapped
         if torch.compiler.is_compiling() or HANDLER not in vars(model):
             return inside(model, *args, **kwargs)
         return vars(model)[HANDLER](MethodType(inside, model), args, kwargs)
 
+    vars(forward)["is_the_classes"] = is_the_classes
     return forward
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from kernelbook.hf import attention, loss
 from kernelbook.hf._later_cache import cache_for_later
 from kernelbook.hf.documents import may_look_at
-from kernelbook.hf.entry import WANTED
+from kernelbook.hf.entry import WANTED, given_in
 from kernelbook.hf.logits import lazy_logits
 from kernelbook.hf.replacement import current_forward
 from kernelbook.hf.unpadding import Packing, find_packing
@@ -30,7 +30,7 @@ _NOTHING_TO_SAY = ""
 _KNOWN_CODE = (
     "torch.nn.modules.", "transformers.models.", "transformers.activations", "kernelbook.",
     "transformers.utils.output_capturing", "peft.tuners.lora.", "peft.utils.other",
-    "bitsandbytes.nn.", "accelerate.utils.",
+    "bitsandbytes.nn.",
 )  # fmt: skip
 
 
@@ -74,17 +74,12 @@ class Unpadding:
         if not self._has_a_mask(call):
             return _NOTHING_TO_SAY
         mask, positions, config = call["attention_mask"], call.get("position_ids"), model.config
-        for name, value in call.items():
-            if name not in _UNDERSTOOD and (
-                isinstance(value, Tensor) or value not in (None, False)
-            ):
-                return f"it was given {name}"
-        if (
-            call.get("return_dict") is False
-            or not config.return_dict
-            or config.output_hidden_states
-        ):
-            return "it was asked for a tuple, or for hidden states"
+        if others := sorted(given_in(call) - set(_UNDERSTOOD)):
+            return f"it was given {', '.join(others)}"
+        if call.get("return_dict") is False or not config.return_dict:
+            return "it was asked for a tuple"
+        if config.output_hidden_states or not getattr(config, "is_causal", True):
+            return "its config asks for hidden states, or for attention that is not causal"
         fits = positions is None or positions.shape in (mask.shape, (1, mask.shape[1]))
         if not fits or wanted.shape != mask.shape:
             return "its labels or its position_ids are not one for each token"
@@ -92,8 +87,11 @@ class Unpadding:
         return packing if isinstance(packing, str) else _obstacle(model) or packing
 
     def note(self, packing: Packing | str) -> None:
-        if packing != _NOTHING_TO_SAY:
-            self.outcome = {"the model": packing if isinstance(packing, str) else None}
+        """A call can pass through two of our entries, and either may be the one that packs it."""
+        if not isinstance(packing, str):
+            self.outcome = {"the model": None}
+        elif packing != _NOTHING_TO_SAY and not self.outcome:
+            self.outcome = {"the model": packing}
 
     def _has_a_mask(self, call: dict[str, Any]) -> bool:
         mask = call.get("attention_mask")
@@ -154,7 +152,7 @@ def _as_if_padded(
         return states.masked_fill(was_kept[..., None].to(hidden.device), 0)
 
     fields = {"loss": output.loss, "logits": lazy_logits(hidden, packed.weight, packed, left_out)}
-    if use_cache is None and model.config.use_cache and not model.is_gradient_checkpointing:
+    if use_cache is None and model.config.use_cache and not model.base_model.gradient_checkpointing:
         name = "cache" if "cache" in output.__dataclass_fields__ else "past_key_values"
         fields[name] = cache_for_later(model.config, lambda: padded()[name])
     return type(output)(**fields)

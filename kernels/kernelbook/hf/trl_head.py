@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from kernelbook.hf import loss
-from kernelbook.hf.entry import trls_forward
+from kernelbook.hf.entry import leads_to_another_model, trls_forward
 from kernelbook.hf.padded import Unpadding, embed, targets_of
 from kernelbook.hf.replacement import Site, replacement_of
 from kernelbook.ops.linear_cross_entropy import linear_cross_entropy
@@ -77,7 +77,7 @@ def _our_head(model: Any, logits: Any, target: Tensor, settings: Any, n_items: A
     places = counts.nonzero(as_tuple=True)
     hidden = hidden[places]
     # Whoever checkpoints the layers would rather compute the logits twice than keep them.
-    options = {"keep_bytes": 0} if model.is_gradient_checkpointing else {}
+    options = {"keep_bytes": 0} if model.base_model.gradient_checkpointing else {}
     logprobs, entropy, stats = score_tokens(hidden, weight, target[places], temperature, **options)
 
     found = {"log_probs": logprobs, "entropy": entropy, "is_top1": is_top1(stats)}
@@ -98,6 +98,8 @@ def _obstacle(model: Any, call: dict[str, Any], settings: Any, site: Site) -> st
         return f"TRL asked for {', '.join(sorted(missing))}"
     if call.get("support_ids") is not None or call.get("score_ids") is not None:
         return "TRL gave it support_ids or score_ids"
+    if leads_to_another_model(model):
+        return "it was copied after TRL gave it a forward"
     if site.op is not linear_cross_entropy:
         return "TRL needs more of each token than your function for the loss gives"
     if settings["cast_lm_head_to_fp32"] or hasattr(model.lm_head.weight, "ds_status"):

@@ -48,7 +48,7 @@ class Packing:
 def find_packing(mask: Tensor, wanted: Tensor, positions: Tensor | None) -> Packing | str:
     """Keeps the real tokens, and any padding whose result is `wanted`. Or it says why it cannot."""
     device, shape = mask.device, mask.shape
-    if _TOKENS_AT_A_TIME > _MOST_KEPT * shape.numel():  # noqa: SIM300
+    if _MOST_KEPT * shape.numel() < _TOKENS_AT_A_TIME:
         return _NOT_WORTH_IT
     positions = torch.arange(shape[1], device=device) if positions is None else positions
     # This is a wait for the GPU. After it, the CPU does the bookkeeping with no launch at all.
