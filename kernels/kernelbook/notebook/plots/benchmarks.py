@@ -213,7 +213,7 @@ def bars(
     wanted, quantity = contenders(record, only), _quantity(record, y, against)
     point = record.points[-1] if at is None else record.at(at)
     names = [name for name in wanted if name in point.timings]
-    if y == "time" and any(point.ms(name) >= 100 for name in names):
+    if y == "time" and any(point.ms(name) >= 10 for name in names):
         quantity = _MILLISECONDS if quantity.limit else replace(_MILLISECONDS, limit=None)
     values = [quantity.value(point, name) for name in names]
     labels = [
