@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from kernelbook import hf
+from kernelbook.bench.cases._llama import made_up_tokenizer
 from kernelbook.runtime import DEVICE, ON_GPU
 from tests.hf.models import VOCAB, assert_same, counting_launches, tiny, transformers
 
@@ -18,22 +19,12 @@ def _small_batches_are_unpadded_too(monkeypatch):
     monkeypatch.setattr("kernelbook.hf.unpadding._TOKENS_AT_A_TIME", 1)
 
 
-def _tokenizer():
-    import tokenizers
-
-    words = ["pad", "end", *(f"w{i}" for i in range(2, VOCAB))]
-    model = tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "pad")
-    inner = tokenizers.Tokenizer(model)
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner, pad_token="pad", eos_token="end"
-    )
-
-
 def _sft(model, **options):
     data = datasets.Dataset.from_dict({"text": TEXTS})
     arguments = trl.SFTConfig(**options)
-    return trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=_tokenizer())
+    return trl.SFTTrainer(
+        model, arguments, train_dataset=data, processing_class=made_up_tokenizer(VOCAB)
+    )
 
 
 def _packed_sft(model, **options):
@@ -44,7 +35,9 @@ def _dpo(model, **options):
     answers = [f" {text}" for text in TEXTS]
     rows = {"prompt": PROMPTS, "chosen": answers, "rejected": answers[::-1]}
     data, arguments = datasets.Dataset.from_dict(rows), trl.DPOConfig(**options)
-    return trl.DPOTrainer(model, args=arguments, train_dataset=data, processing_class=_tokenizer())
+    return trl.DPOTrainer(
+        model, args=arguments, train_dataset=data, processing_class=made_up_tokenizer(VOCAB)
+    )
 
 
 def _reward(completion_ids, **_):
@@ -54,7 +47,9 @@ def _reward(completion_ids, **_):
 def _grpo(model, **options):
     data = datasets.Dataset.from_dict({"prompt": PROMPTS})
     arguments = trl.GRPOConfig(num_generations=2, max_completion_length=3, beta=0.1, **options)
-    return trl.GRPOTrainer(model, _reward, arguments, data, processing_class=_tokenizer())
+    return trl.GRPOTrainer(
+        model, _reward, arguments, data, processing_class=made_up_tokenizer(VOCAB)
+    )
 
 
 def _two_steps(make, start, folder, when=None, adapt=lambda model: model, **more):

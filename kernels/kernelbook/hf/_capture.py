@@ -19,6 +19,7 @@ from kernelbook.hf._patch import _ATTRIBUTE
 from kernelbook.hf._support import find_model, has_our_attention
 from kernelbook.hf.documents import may_look_at
 from kernelbook.hf.graphs import Pool
+from kernelbook.hf.padded import embed
 from kernelbook.hf.replacement import Replacement, replacement_of, unreadable
 from kernelbook.hf.replay import can_replay, snapshot
 from kernelbook.runtime import check_integer, is_traced
@@ -78,7 +79,7 @@ class Capture:
 
     def remove(self) -> None:
         """Drops the graphs, and leaves the model patched. `unpatch` calls this."""
-        if self._patch and self._patch.capture is self:
+        if self._patch:
             self._patch.capture, self._inner.function = None, self._ordinary
         self._patch = None
         self._pool, self._captured, self.why_not = None, [], "the capture has been removed"
@@ -144,8 +145,7 @@ class Capture:
         from transformers.modeling_outputs import BaseModelOutputWithPast
 
         assert self._pool is not None
-        x = call.get("inputs_embeds")
-        x = decoder.embed_tokens(call["input_ids"]) if x is None else x
+        x = embed(decoder, call)
         length, n_steps = x.shape[1], len(self._pool.steps)
         bucket = next(n for n in self.lengths if n >= length)
         trained = {name: weight for name, weight in weights.items() if weight.requires_grad}

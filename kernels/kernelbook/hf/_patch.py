@@ -134,7 +134,7 @@ class _Patch:
             return forward(*args, **kwargs)
         if self.capture and (wanted := has_a_label(call)).shape[-1] <= self.capture.lengths[-1]:
             call[entry.WANTED] = wanted
-        if call.get("fused_lm_head") and entry.trls_forward(self.model):
+        if call.get("fused_lm_head") and entry.trls_forward(self.model.forward):
             site = self.sites["loss"]["the model"]
             return trl_head.score(self.model, forward, call, self.unpadding, site)
         if call.get("labels") is None:

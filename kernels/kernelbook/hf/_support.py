@@ -4,10 +4,10 @@ from typing import Any
 
 from torch.nn import Module
 
+from kernelbook.hf import loss
 from kernelbook.hf.attention import NAME
 from kernelbook.hf.families import FAMILIES, Family
 from kernelbook.hf.layers import is_silu
-from kernelbook.hf.loss import causal_lm_loss
 from kernelbook.hf.replacement import current_forward
 from kernelbook.ops.attention.table import LARGEST_HEAD
 
@@ -102,7 +102,7 @@ def obstacle(model: Any, kernel: str) -> str | None:
             if not _is_stock(type(model).forward, config.model_type, "ForCausalLM"):
                 return f"{type(model).__name__} is not a stock causal language model"
             own = vars(model).get("_loss_function") or model._modules.get("_loss_function")
-            is_foreign = own is not None and getattr(own, "func", None) is not causal_lm_loss
+            is_foreign = own is not None and not loss.is_ours(model)
             if is_foreign or model.loss_type not in (None, "ForCausalLM"):
                 return "it has a loss_function of its own"
     return None

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelbook.hf.layers import norm_obstacle
 from kernelbook.hf.replacement import (
     Replacement,
     current_forward,
     is_transformers_own,
     replacement_of,
-    unreadable,
 )
 from kernelbook.ops.add_rms_norm import RmsNormAndResidual, add_rms_norm
 from kernelbook.runtime import is_traced
@@ -57,9 +57,7 @@ def _site_of(norm: Any, x: Tensor) -> Any:
     site = replacement_of(norm)
     if site is None or vars(norm).get("forward") is not site or has_hooks(norm):
         return None
-    return (
-        site if is_transformers_own(type(norm).forward) and not unreadable(x, norm.weight) else None
-    )
+    return None if norm_obstacle(norm, x) else site
 
 
 def _checkpoints_in_forward(block: Any) -> bool:

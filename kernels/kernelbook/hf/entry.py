@@ -63,7 +63,7 @@ def train(model: Any, mode: bool = True) -> Any:
 def leads_to_another_model(model: Any) -> bool:
     """TRL's forward closes over the one before it. In a deep copy, that is still the original's."""
     forward = model.forward
-    while trls := next(filter(_is_trls, _chain(forward)), None):
+    while trls := trls_forward(forward):
         forward = inspect.getclosurevars(trls).nonlocals["original_forward"]
         method = inspect.unwrap(forward, stop=inspect.ismethod)
         if getattr(method, "__self__", None) is not model:
@@ -71,9 +71,9 @@ def leads_to_another_model(model: Any) -> bool:
     return False
 
 
-def trls_forward(model: Any) -> Any:
-    """The function that one of TRL's trainers has given the model, if any."""
-    return next(filter(_is_trls, _chain(model.forward)), None)
+def trls_forward(forward: Any) -> Any:
+    """The function from one of TRL's trainers that this forward is or wraps, if any."""
+    return next(filter(_is_trls, _chain(forward)), None)
 
 
 def _around(wrapped: Any, kind: Any) -> Callable[..., Any]:

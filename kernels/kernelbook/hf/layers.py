@@ -19,10 +19,14 @@ from kernelbook.runtime.hooks import is_observed
 
 def norm_forward(this: Replacement, hidden_states: Tensor) -> Tensor:
     norm, family = this.module, this.family
-    if not this.runs(_changed(norm) or unreadable(hidden_states, norm.weight)):
+    if not this.runs(norm_obstacle(norm, hidden_states)):
         return this.stock(hidden_states)
     eps = getattr(norm, family.eps)
     return this.op(hidden_states, norm.weight, eps, cast_before_weight=family.cast_before_weight)
+
+
+def norm_obstacle(norm: Any, x: Tensor) -> str | None:
+    return _changed(norm) or unreadable(x, norm.weight)
 
 
 def mlp_forward(this: Replacement, x: Tensor) -> Tensor:

@@ -60,7 +60,7 @@ class Unpadding:
         if isinstance(packing, str):
             output = forward(**call)
         else:
-            embeds, target = embed(model, call), packing.pack(target, ignored)
+            embeds, target = embed(model.base_model, call), packing.pack(target, ignored)
             options = {name: call[name] for name in _FOR_THE_LOSS if name in call}
             options |= {"labels": target, "shift_labels": target, **packing.keywords}
             output = forward(inputs_embeds=packing.pack(embeds), **options)
@@ -134,10 +134,10 @@ def has_a_label(call: dict[str, Any]) -> Tensor:
     return targets_of(call) != call.get("ignore_index", IGNORE_INDEX)
 
 
-def embed(model: Any, call: dict[str, Any]) -> Tensor:
+def embed(decoder: Any, call: dict[str, Any]) -> Tensor:
     """Before packing, so that a hook here, such as NEFTune's, sees the batch as it came."""
     given = call.get("inputs_embeds")
-    return model.base_model.embed_tokens(call["input_ids"]) if given is None else given
+    return decoder.embed_tokens(call["input_ids"]) if given is None else given
 
 
 def _as_if_padded(

@@ -40,15 +40,17 @@ def score(
 
     # The padding's results never leave TRL's forward, so nobody can ask for them later.
     target = targets_of(call)
+    n_columns = target.shape[1]
     for_the_layers = {name: value for name, value in call.items() if name not in _FOR_THE_HEAD}
     packing = unpadding.plan(model, for_the_layers, target != IGNORE_INDEX)
     if not isinstance(packing, str):
-        for_the_layers = packing.keywords | {"inputs_embeds": packing.pack(embed(model, call))}
+        embeds = packing.pack(embed(model.base_model, call))
+        for_the_layers = packing.keywords | {"inputs_embeds": embeds}
         target = packing.pack(target, IGNORE_INDEX)
 
-    settings = inspect.getclosurevars(trls_forward(model)).nonlocals
+    settings = inspect.getclosurevars(trls_forward(model.forward)).nonlocals
     n_items = call.get("num_items_in_batch")
-    if why_not := _obstacle(model, call, settings, site):
+    if why_not := _obstacle(model, call, settings, site, n_columns):
         options = {name: call[name] for name in _FOR_THE_HEAD if name in call}
         if not isinstance(packing, str):
             options["shift_labels"] = target
@@ -92,7 +94,9 @@ def _our_head(model: Any, logits: Any, target: Tensor, settings: Any, n_items: A
     return FusedCausalLMOutput(loss=mean, label_mask=counts, **fields)
 
 
-def _obstacle(model: Any, call: dict[str, Any], settings: Any, site: Site) -> str | None:
+def _obstacle(
+    model: Any, call: dict[str, Any], settings: Any, site: Site, n_columns: int
+) -> str | None:
     """Why TRL's own head must run."""
     if missing := set(settings["outputs"]) - _OUTPUTS:
         return f"TRL asked for {', '.join(sorted(missing))}"
@@ -107,6 +111,6 @@ def _obstacle(model: Any, call: dict[str, Any], settings: Any, site: Site) -> st
     is_plain = settings["final_logit_softcapping"] is None and settings["logit_scale"] == 1
     if not is_plain or replacement_of(model.lm_head) is None or has_hooks(model.lm_head):
         return "the logits are more than a product, or have a hook"
-    if not loss.logits_will_be_lazy(model) or targets_of(call).shape[1] == 1:
+    if not loss.logits_will_be_lazy(model) or n_columns == 1:
         return "TRL runs its own head, unless the model is training"
     return None
