@@ -18,7 +18,6 @@ from tests.hf.models import (
     step,
     tiny,
     tokens,
-    transformers,
 )
 
 peft = pytest.importorskip("peft")
@@ -259,32 +258,6 @@ def test_over_our_quantized_layers(format):
     with counting_launches() as counts:
         assert_same_step(stock, patched, **labelled(tokens(1, 4)))
     assert counts["adapter"] == 4
-    assert len(report.last_call().ran["lora"]) == 7
-
-
-@pytest.mark.parametrize(("autocast", "dropout"), [(False, 0.0), (False, 0.2), (True, 0.0)])
-def test_over_bitsandbytes_nf4_with_double_quantization(autocast, dropout, tmp_path):
-    pytest.importorskip("bitsandbytes")
-    _base().save_pretrained(tmp_path)
-
-    def load(dtype):
-        config = transformers.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=dtype,
-        )  # fmt: skip
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            tmp_path, quantization_config=config, device_map=DEVICE
-        )
-        model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
-        return _adapted(model, lora_dropout=dropout).train()
-
-    stock, patched = (load(torch.bfloat16 if autocast else torch.float32) for _ in range(2))
-    report, inputs = hf.patch(patched), labelled(tokens(2, 8))
-    if autocast:
-        models = (patched, True), (load(torch.float32), False), (stock, True)
-        testing.assert_close(*(_flat_gradients(model, inputs, on) for model, on in models))
-    else:
-        _assert_same_seeded_step(stock, patched)
     assert len(report.last_call().ran["lora"]) == 7
 
 

@@ -7,6 +7,7 @@ import torch
 import kernelbook
 from kernelbook.bench.cases.common import fp32_precision
 from kernelbook.ops.lora_linear import Adapted, lora_linears
+from kernelbook.ops.quant.nested_scales import nested_scales
 
 
 def _new(*shape, dtype=torch.bfloat16):
@@ -69,6 +70,11 @@ def quantized(rows, format, dtype=torch.bfloat16, **options):
     _train(kernelbook.quantized_linear(_new(rows, 4096, dtype=dtype), qweight, **options))
 
 
+def double_quantized(count):
+    floats = (_new(*shape, dtype=torch.float32).detach() for shape in ([256], [count // 256], []))
+    nested_scales(torch.empty(count, dtype=torch.uint8, device="meta"), *floats)
+
+
 def lora(rows, rank=16, dtype=torch.bfloat16):
     shapes = (rows, 4096), (4096, 4096), (rank, 4096), (4096, rank)
     _train(kernelbook.lora_linear(*(_new(*shape, dtype=dtype) for shape in shapes), 2.0))
@@ -122,6 +128,7 @@ HALF_PRECISION = [
     functools.partial(quantized, 4096, "int8", quantize_input=True),
     *(functools.partial(quantized, n, "fp8_e4m3", quantize_input=True) for n in (16, 256, 4096)),
     functools.partial(quantized, 16, "fp8_e5m2", quantize_input=True, fast_accum=True),
+    functools.partial(double_quantized, 2**18),
     functools.partial(lora, 8192, 256),
     functools.partial(lora_qkv, 512),
     functools.partial(lora_qkv, 8192, 32, has_weights=False),

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kernelbook.hf.bitsandbytes_nf4 import is_linear4bit, linear4bit, nf4_of
 from kernelbook.hf.replacement import unreadable
 from kernelbook.nn.linear import QuantizedLinear, is_only_a_product, with_bias
 from kernelbook.ops.lora_linear import LARGEST_RANK, Adapted, lora_linears
@@ -36,7 +37,7 @@ class Adapters:
         """`[layer(x) for layer in layers]`, with one op for all the adapters that see x itself."""
         outs: list[Any] = [None] * len(layers)
         shared: dict[int, Adapted] = {}
-        rounded, biases = for_matmul(x), {}
+        rounded, biases, widened = for_matmul(x), {}, []
         for i, layer in enumerate(layers):
             name = self._adapter_to_run(layer, x, rounded)
             if name is None:
@@ -46,18 +47,23 @@ class Adapters:
             adapter = a._parameters["weight"], b._parameters["weight"], float(layer.scaling[name])
             if type(dropout) is nn.Dropout and dropout.training and dropout.p:
                 # Its mask is its own, so it has no input to share, even with its base.
-                adapted = Adapted(None, None, base(x), *adapter)
+                out = linear4bit(base, x, rounded.dtype) if is_linear4bit(base) else base(x)
+                adapted = Adapted(None, None, out, *adapter)
                 dropped = dropout(_as_peft_drops_it(layer, x, adapted.a))
                 (outs[i],) = lora_linears(dropped.to(rounded.dtype), [adapted])
-            elif stored := _weight_of(base, rounded):
+            elif stored := _weight_of(base, x, rounded.dtype):
                 weight, scales = stored
                 shared[i] = Adapted(weight, scales, None, *adapter)
                 biases[i] = base._parameters["bias"]
+                if rounded is not x and is_linear4bit(base):
+                    widened.append(i)
             else:
                 shared[i] = Adapted(None, None, base(x), *adapter)
         if shared:
             for i, out in zip(shared, lora_linears(rounded, list(shared.values())), strict=True):
                 outs[i] = with_bias(out, biases.get(i))
+        for i in widened:  # bitsandbytes answers in its input's dtype, even under autocast
+            outs[i] = outs[i].to(x.dtype)
         return outs
 
     def _adapter_to_run(self, layer: Any, x: Tensor, rounded: Tensor) -> str | None:
@@ -136,8 +142,10 @@ def _is_a_matrix(part: Any, beside: Tensor) -> bool:
     return is_readable and part._parameters.get("bias", True) is None
 
 
-def _weight_of(base: Any, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
-    """Its weight, or codes and scales. None if it must do its own product, as bitsandbytes' do."""
+def _weight_of(base: Any, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None] | None:
+    """Its weight, or codes and scales, for a product in `dtype`. None if it must do its own."""
+    if is_linear4bit(base):
+        return nf4_of(base, x, dtype)
     if not is_only_a_product(base) or "bias" not in base._parameters:
         return None
     if isinstance(base, QuantizedLinear):
@@ -146,8 +154,8 @@ def _weight_of(base: Any, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
     weight = base._parameters.get("weight")
     if type(weight) is not nn.Parameter or weight.shape != (base.out_features, base.in_features):
         return None
-    weight = weight if weight.dtype == x.dtype else for_matmul(weight)
-    return (weight, None) if weight.dtype == x.dtype else None
+    weight = weight if weight.dtype == dtype else for_matmul(weight)
+    return (weight, None) if weight.dtype == dtype else None
 
 
 def _as_peft_drops_it(layer: Any, x: Tensor, a: Tensor) -> Tensor:
