@@ -7,6 +7,7 @@ import torch
 import kernelbook
 from kernelbook.bench.cases.common import fp32_precision
 from kernelbook.ops.lora_linear import Adapted, lora_linears
+from kernelbook.ops.normed_rope import normed_rope
 
 
 def _new(*shape, dtype=torch.bfloat16):
@@ -31,6 +32,12 @@ def grouped(rows, dtype=torch.bfloat16):
 def rope(length):
     table = _new(1, length, 128).detach()
     _train(kernelbook.rope(_new(2, 32, length, 128), _new(2, 8, length, 128), table, table)[0])
+
+
+def qwen3_heads(length, weights=torch.bfloat16, dtype=torch.bfloat16):
+    q, k = (_new(2, length, heads, 128, dtype=dtype) for heads in (32, 8))
+    weight, table = _new(128, dtype=weights), _new(1, length, 128, dtype=weights).detach()
+    _train(normed_rope(q, k, weight, weight, table, table)[0])
 
 
 def _qkv(length, dim, dtype=torch.bfloat16):
@@ -91,10 +98,9 @@ def mlp(rows):
 
 def at_length(length):
     """The calls whose kernels must not depend on a length."""
-    return [
-        functools.partial(call, length)
-        for call in (grouped, rope, packed, paged, lora, mlp, functools.partial(attention, dim=128))
-    ]
+    dense = functools.partial(attention, dim=128)
+    calls = grouped, rope, qwen3_heads, packed, paged, lora, mlp, dense
+    return [functools.partial(call, length) for call in calls]
 
 
 _MATMUL_SHAPES = [
@@ -127,6 +133,8 @@ HALF_PRECISION = [
     functools.partial(lora_qkv, 8192, 32, has_weights=False),
 ]
 OTHERS = [
+    functools.partial(qwen3_heads, 4096, torch.float32),
+    functools.partial(qwen3_heads, 4096, torch.float32, torch.float32),
     functools.partial(paged, 4096, 256, torch.float32),
     functools.partial(quantized, 16, "nf4", torch.float32),
     functools.partial(quantized, 4096, "int8", torch.float32, quantize_input=True),

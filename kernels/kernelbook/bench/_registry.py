@@ -25,6 +25,7 @@ from kernelbook.bench.cases import (
     matmul_probes,
     model_probes,
     models,
+    normed_rope,
     norms,
     plumbing,
     probes,
@@ -43,7 +44,7 @@ BENCHMARKS: dict[str, Case | Probe] = {
     # Long matrix products come last: they leave the GPU hot, and slower for a while.
     for module in (
         basics, latency, softmax, cuda_c, tool_probes, plumbing, activations, norms, probes, rope,
-        decode, quantized, quantized_probes, lora, matmul, matmul_probes, cutlass,
+        normed_rope, decode, quantized, quantized_probes, lora, matmul, matmul_probes, cutlass,
         attention, attention_probes, hopper, flex, losses, models, full_training,
         captured_training, adapter_training, trl_training, model_probes, step_timeline, step_clocks,
     )

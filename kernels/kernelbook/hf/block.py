@@ -6,16 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelbook.hf.layers import norm_obstacle
-from kernelbook.hf.replacement import (
-    Replacement,
-    current_forward,
-    is_transformers_own,
-    replacement_of,
-)
+from kernelbook.hf.layers import fusable_site
+from kernelbook.hf.replacement import Replacement, current_forward, is_transformers_own
 from kernelbook.ops.add_rms_norm import RmsNormAndResidual, add_rms_norm
 from kernelbook.runtime import is_traced
-from kernelbook.runtime.hooks import has_hooks
 
 
 def fused_block(this: Replacement, x: Tensor, **kwargs: Any) -> Tensor:
@@ -36,7 +30,8 @@ def block_forward(this: Replacement, /, *args: Any, **kwargs: Any) -> Any:
     is_usual_call = len(args) == 1 and "attention_mask" in kwargs and not is_traced(args[0])
     if not (is_usual_call and _is_stock(this)):
         return this.stock(*args, **kwargs)
-    sites = [_site_of(n, args[0]) for n in (block.input_layernorm, block.post_attention_layernorm)]
+    norms = block.input_layernorm, block.post_attention_layernorm
+    sites = [fusable_site(norm, args[0]) for norm in norms]
     checkpoints = _checkpoints_in_forward(block)
     if None in sites or (checkpoints and kwargs.get("cache") is not None):
         return this.stock(*args, **kwargs)
@@ -50,14 +45,6 @@ def block_forward(this: Replacement, /, *args: Any, **kwargs: Any) -> Any:
 def _is_stock(this: Replacement) -> bool:
     forward, name = current_forward(this.module), f"{this.family.prefix}DecoderLayer.forward"
     return is_transformers_own(forward) and forward.__qualname__ == name
-
-
-def _site_of(norm: Any, x: Tensor) -> Any:
-    """None unless a call of the norm would run our kernel, and nothing else."""
-    site = replacement_of(norm)
-    if site is None or vars(norm).get("forward") is not site or has_hooks(norm):
-        return None
-    return None if norm_obstacle(norm, x) else site
 
 
 def _checkpoints_in_forward(block: Any) -> bool:

@@ -11,22 +11,33 @@ from typing import Any
 from torch import Tensor, nn
 
 from kernelbook.hf.projections import is_plain, project
-from kernelbook.hf.replacement import Replacement, is_transformers_own, unreadable
+from kernelbook.hf.replacement import Replacement, is_transformers_own, replacement_of, unreadable
+from kernelbook.ops.normed_rope import normed_rope
+from kernelbook.ops.rms_norm import rms_norm
+from kernelbook.ops.rope import rope
 from kernelbook.ops.swiglu import swiglu
 from kernelbook.ops.swiglu_linear import swiglu_linear
-from kernelbook.runtime.hooks import is_observed
+from kernelbook.runtime.hooks import has_hooks, is_observed
 
 
 def norm_forward(this: Replacement, hidden_states: Tensor) -> Tensor:
     norm, family = this.module, this.family
-    if not this.runs(norm_obstacle(norm, hidden_states)):
+    if not this.runs(_norm_obstacle(norm, hidden_states)):
         return this.stock(hidden_states)
     eps = getattr(norm, family.eps)
     return this.op(hidden_states, norm.weight, eps, cast_before_weight=family.cast_before_weight)
 
 
-def norm_obstacle(norm: Any, x: Tensor) -> str | None:
+def _norm_obstacle(norm: Any, x: Tensor) -> str | None:
     return _changed(norm) or unreadable(x, norm.weight)
+
+
+def fusable_site(norm: Any, x: Tensor) -> Any:
+    """None unless a call of the norm would run our kernel, and nothing else."""
+    site = replacement_of(norm)
+    if site is None or vars(norm).get("forward") is not site or has_hooks(norm):
+        return None
+    return None if site.op is not rms_norm or _norm_obstacle(norm, x) else site
 
 
 def mlp_forward(this: Replacement, x: Tensor) -> Tensor:
@@ -72,9 +83,7 @@ def attention_layer(
     heads = (*hidden_states.shape[:-1], -1, layer.head_dim)
     q, k, v = project(this.adapters, hidden_states, layer.q_proj, layer.k_proj, layer.v_proj)
     q, k, v = q.view(heads), k.view(heads), v.view(heads)
-    if family.head_norms:
-        q, k = layer.q_norm(q), layer.k_norm(k)
-    q, k = this.op(q.transpose(1, 2), k.transpose(1, 2), *position_embeddings)
+    q, k = _norm_and_rotate(this, q, k, *position_embeddings)
     v = v.transpose(1, 2)
 
     cache = past_key_values if cache is None else cache
@@ -89,6 +98,23 @@ def attention_layer(
     )
     out = out.reshape(*heads[:-2], -1).contiguous()
     return project(this.adapters, out, layer.o_proj)[0], weights
+
+
+def _norm_and_rotate(
+    this: Replacement, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Takes q and k with tokens before heads, and gives them with heads before tokens."""
+    layer, family = this.module, this.family
+    if family.head_norms:
+        q_norm, k_norm = layer.q_norm, layer.k_norm
+        sites = [fusable_site(q_norm, q), fusable_site(k_norm, k)]
+        if this.op is rope and family.cast_before_weight and all(s is not None for s in sites):
+            for site in sites:
+                site.runs(None)
+            eps = getattr(q_norm, family.eps), getattr(k_norm, family.eps)
+            return normed_rope(q, k, q_norm.weight, k_norm.weight, cos, sin, *eps)
+        q, k = q_norm(q), k_norm(k)
+    return this.op(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
 
 
 def modeling_file(module: nn.Module) -> Any:
