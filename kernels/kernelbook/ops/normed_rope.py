@@ -202,11 +202,11 @@ def _allocate_backward(
 def _programs_and_stages(*streamed: Tensor) -> tuple[int, int]:
     """Two programs on each SM that prefetch two tiles each, as far as shared memory allows."""
     gpu = gpu_of(streamed[0])
-    tile_bytes = 2 * _TILE * sum(x.element_size() for x in streamed)
-    room = gpu.shared_memory_bytes if gpu.capability >= (8, 0) else 0  # for asynchronous copies
-    if fitting := min(2, room // (2 * tile_bytes)):
-        return fitting * gpu.sm_count, 3
-    return 3 * gpu.sm_count, 1
+    prefetched_bytes = 2 * (2 * _TILE) * sum(x.element_size() for x in streamed)
+    # Prefetching needs Ampere's asynchronous copies, and must leave room for the reductions.
+    if gpu.capability < (8, 0) or prefetched_bytes > gpu.shared_memory_bytes - 2**13:
+        return 3 * gpu.sm_count, 1
+    return min(2, gpu.shared_memory_bytes // prefetched_bytes) * gpu.sm_count, 3
 
 
 def _launch_backward(
