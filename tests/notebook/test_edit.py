@@ -45,9 +45,9 @@ def _changed(cell, old, new):
     return cell.replace(old, new)
 
 
-@pytest.mark.parametrize("name", shipped.ops())
+@pytest.mark.parametrize("name", [*shipped.ops(), "_normed_rope_kernel"])
 def test_every_op_passes_as_copied_and_fails_with_its_stores_left_out(shell, name):
-    cell = _cell(shell, getattr(kernelbook, name))
+    cell = _cell(shell, getattr(kernelbook, name, name))
     _run(shell, cell)
     # Each kernel returns at once, so nothing is written.
     broken = re.sub(r"(?s)(def _\w+_kernel\(.*?\):\n)", r"\1    return\n", cell)

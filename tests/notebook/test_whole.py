@@ -66,6 +66,7 @@ def test_an_op_its_kernel_and_a_name_all_serve(page):
 
     assert page(_rope_kernel) == page("_rope_kernel")
     assert "`nb.edit(kernelbook.rope)`" in page(kernelbook.rope)
+    assert '`nb.edit("_normed_rope_kernel")`' in page("_normed_rope_kernel")  # it is not exported
 
 
 def test_only_the_site_has_links(page, monkeypatch):

@@ -150,6 +150,20 @@ _TRIALS = {
         """,
         "rope",
     ),
+    "normed_rope": _Trial(
+        """
+        def one_by_one(q, k, q_weight, k_weight, cos, sin):
+            q = reference.rms_norm(q, q_weight, cast_before_weight=True)
+            k = reference.rms_norm(k, k_weight, cast_before_weight=True)
+            return reference.rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
+
+
+        cos, sin = reference.rope_tables(torch.arange(37, device=DEVICE)[None], 32)
+        q, k = randn(2, 37, 4, 32), randn(2, 37, 2, 32)
+        check(MINE, one_by_one, q, k, randn(32), randn(32), cos, sin)
+        """,
+        "normed-rope-train",
+    ),
     "attention": _Trial(
         """
         q, k, v = randn(1, 2, 70, 32), randn(1, 1, 90, 32), randn(1, 1, 90, 32)

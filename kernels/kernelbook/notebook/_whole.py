@@ -77,7 +77,8 @@ def _edit_call(names: list[str]) -> str:
         return f"nb.edit(kernelbook.{first.name})"
     op = shipped.op_of(first)
     found = [first, *(d for d in rest if d is not op and d in shipped.reached_from(op))]
-    return f"nb.edit(kernelbook.{op.name}, " + ", ".join(f'"{d.name}"' for d in found) + ")"
+    exported = [f"kernelbook.{op.name}"] if op in shipped.ops().values() else []
+    return "nb.edit(" + ", ".join(exported + [f'"{d.name}"' for d in found]) + ")"
 
 
 def show_whole(kernel: Any, *more: Any) -> None:

@@ -22,6 +22,8 @@ _KERNELS_FROM = {
     "quantized_linear": "quant/_weight_only.py",
     "swiglu_linear": "swiglu.py",
 }
+# Ops with kernels of their own that `hf.patch` runs, and `kernelbook` does not export.
+_INTERNAL = ("normed_rope.normed_rope",)
 
 
 class Import(NamedTuple):
@@ -192,7 +194,8 @@ def op_of(definition: Definition) -> Definition:
         is_main = definition in main_kernels(op)
         return op.file != definition.file, not is_main, reached_from(op).index(definition)
 
-    users = [op for op in ops().values() if definition in reached_from(op)]
+    every_op = [*ops().values(), *map(find, _INTERNAL)]
+    users = [op for op in every_op if definition in reached_from(op)]
     if not users:
         raise ValueError(f"None of kernelbook's ops uses {definition.name}")
     return min(users, key=distance)
