@@ -80,6 +80,21 @@ def _gradients(model):
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
+def _hook(model):
+    return model.model.norm.register_forward_hook(lambda module, inputs, out: 2 * out)
+
+
+def _backward_hook(model):
+    return model.model.norm.register_full_backward_hook(lambda module, grads, _: (2 * grads[0],))
+
+
+def _global_hook(model):
+    def double(module, inputs, out):
+        return 2 * out if module is model.model.norm else None
+
+    return torch.nn.modules.module.register_module_forward_hook(double)
+
+
 def _assert_same_outcome(job, *, replays):
     stock, model, captured = _twins()
     assert_same(job(model), job(stock))
@@ -247,6 +262,37 @@ def test_the_model_may_change_between_steps():
     assert captured.replays == len(changes)
 
 
+@pytest.mark.parametrize("adapt", [lambda model: model, _with_lora])
+def test_a_model_that_has_not_changed_is_not_walked_again(adapt, monkeypatch):
+    stock, model, captured = _twins(adapt=adapt)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    for i in range(3):
+        if i == 2:
+            monkeypatch.setattr("kernelbook.hf._capture.snapshot", None)
+        assert_same_step(stock, model.eval().train(), **labelled(tokens()))
+        optimizer.step()
+    assert captured.replays == 3
+
+
+@pytest.mark.parametrize("change", [_hook, _backward_hook, _global_hook])
+def test_a_hook_that_comes_after_the_graphs_is_seen(change):
+    stock, model, captured = _twins()
+    for _ in range(2):
+        step(model, **labelled(tokens()))
+    with change(stock), change(model):
+        assert_same_step(stock, model, **labelled(tokens()))
+        assert "hook" in captured.why_not
+    assert_same_step(stock, model, **labelled(tokens()))
+    assert captured.why_not is None
+
+
+def test_the_loss_of_a_captured_step_does_not_count_its_labels(monkeypatch):
+    stock, model, captured = _twins()
+    monkeypatch.setattr("kernelbook.hf.loss._rows_that_count", None)
+    assert_same_step(stock, model, **_padded("1111111", "1110000"))
+    assert captured.replays == 1
+
+
 def test_an_evaluation_between_steps_costs_no_capture():
     _, model, captured = _twins()
     step(model, **labelled(tokens()))
@@ -256,14 +302,6 @@ def test_an_evaluation_between_steps_costs_no_capture():
     step(model.train(), **labelled(tokens()))
     assert captured._pool is pool
     assert captured.replays == 2
-
-
-def _hook(model):
-    model.model.norm.register_forward_hook(lambda module, inputs, out: 2 * out)
-
-
-def _backward_hook(model):
-    model.model.norm.register_full_backward_hook(lambda module, grads, _: (2 * grads[0],))
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import torch
 
 from kernelbook import hf, nn
 from kernelbook.bench.cases.common import fp32_precision
+from kernelbook.hf._watch import Watch
 from kernelbook.hf.replay import can_replay, snapshot
 from kernelbook.runtime import DEVICE, ON_GPU
 from tests.hf.generating import NEW, PROMPT, own_tokens, twins
@@ -42,9 +43,11 @@ def test_a_change_to_the_model_is_seen(change):
     stock, patched = map(_with_lora, twins())
     generator = hf.Generator(patched, max_length=64)
     before = generator.generate([PROMPT], NEW) if ON_GPU else own_tokens(stock, [PROMPT])
-    state = snapshot(list(patched.modules()))
+    state, watch = snapshot(list(patched.modules())), Watch(list(patched.modules()))
+    assert not watch.sees_a_change()
     for model in (stock, patched):
         change(model)
+    assert watch.sees_a_change()
     assert snapshot(list(patched.modules())) != state
     assert generator.generate([PROMPT], NEW) == own_tokens(stock, [PROMPT]) != before
 
@@ -58,13 +61,16 @@ def test_so_is_a_change_to_its_config_its_code_or_the_precision(monkeypatch):
         (code, "rotate_half", torch.neg),
         (code.LlamaMLP, "forward", torch.nn.Identity.forward),
     ]:
-        state = snapshot(list(model.modules()))
+        state, watch = snapshot(list(model.modules())), Watch(list(model.modules()))
         monkeypatch.setattr(owner, name, value)
+        assert watch.sees_a_change(), name
         assert snapshot(list(model.modules())) != state, name
-    state = snapshot(list(model.modules()))
+    state, watch = snapshot(list(model.modules())), Watch(list(model.modules()))
     model.model.rotary_emb.attention_scaling.add_(1)
-    changed = snapshot(list(model.modules()))
+    assert watch.sees_a_change()
+    changed, watch = snapshot(list(model.modules())), Watch(list(model.modules()))
     with fp32_precision("tf32"):
+        assert watch.sees_a_change()
         assert state != changed != snapshot(list(model.modules()))
 
 

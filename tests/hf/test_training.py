@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import math
+import sys
 
 import pytest
 import torch
@@ -110,6 +111,25 @@ def test_gradient_checkpointing_runs_the_kernels_again(reentrant):
     with counting_launches() as counts:
         assert_same_step(stock, patched, **labelled(ids), attention_mask=mask)
     assert (counts["attention"], counts["rope"]) == (4, 3)
+
+
+def test_checkpointing_does_not_repeat_a_layers_last_product(monkeypatch):
+    _, patched = twins()
+    patched.gradient_checkpointing_enable({"use_reentrant": False})
+    loss = patched(**labelled(tokens())).loss
+    linear, finished = torch.nn.functional.linear, []
+
+    def noted(x, weight, bias=None):
+        out = linear(x, weight, bias)  # which raises, once all that is needed has been saved
+        finished.append(weight)
+        return out
+
+    monkeypatch.setattr(torch.nn.functional, "linear", noted)
+    monkeypatch.setattr(sys.modules["kernelbook.ops.swiglu_linear"], "plain_product", None)
+    loss.backward()
+    for layer in patched.model.layers:
+        assert any(weight is layer.mlp.up_proj.weight for weight in finished)
+        assert not any(weight is layer.mlp.down_proj.weight for weight in finished)
 
 
 @either_origin

@@ -17,6 +17,7 @@ from kernelbook.hf import attention, entry
 from kernelbook.hf._own_ops import _OwnOp
 from kernelbook.hf._patch import _ATTRIBUTE
 from kernelbook.hf._support import find_model, has_our_attention
+from kernelbook.hf._watch import Watch
 from kernelbook.hf.documents import may_look_at
 from kernelbook.hf.graphs import Pool
 from kernelbook.hf.padded import embed
@@ -24,6 +25,7 @@ from kernelbook.hf.replacement import Replacement, replacement_of, unreadable
 from kernelbook.hf.replay import can_replay, snapshot
 from kernelbook.runtime import check_integer, is_traced
 
+Parts = tuple[list[Any], dict[str, Tensor]]  # what a graph stands in for, and its parameters
 # Any other keyword may change what the layers do. The second row is for the loss.
 _UNDERSTOOD = {
     "input_ids", "inputs_embeds", "attention_mask",
@@ -66,8 +68,7 @@ class Capture:
         patch.capture, self._patch = self, patch
         self.lengths, self.replays = lengths, 0
         self.why_not: str | None = "the model has not been called"
-        self._pool: Pool | None = None
-        self._captured: list[Any] = []  # the layers, as the pool's graphs know them
+        self._forget()
         inner: Any = replacement_of(patch.model.base_model)
         self._inner, self._ordinary = inner, inner.function
         inner.function = self._decoder_forward
@@ -81,11 +82,19 @@ class Capture:
         """Drops the graphs, and leaves the model patched. `unpatch` calls this."""
         if self._patch:
             self._patch.capture, self._inner.function = None, self._ordinary
-        self._patch = None
-        self._pool, self._captured, self.why_not = None, [], "the capture has been removed"
+        self._patch, self.why_not = None, "the capture has been removed"
+        self._forget()
+
+    def _forget(self) -> None:
+        self._pool: Pool | None = None
+        self._captured: list[Any] = []  # the layers, as the pool's graphs know them
+        self._watch: Watch | None = None  # since they were last found to be so
+        self._parts: Parts = [], {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pool": None, "_captured": []}  # a copy captures its own
+        twin = object.__new__(Capture)
+        twin._forget()  # a copy captures its own
+        return vars(self) | vars(twin)
 
     def _decoder_forward(self, this: Replacement, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.pop("kernelbook_is_recording", False):
@@ -99,12 +108,11 @@ class Capture:
         else:
             self.why_not = self._call_obstacle(decoder, wanted, kwargs)
         if self.why_not is None:
-            modules, weights = _parts(decoder)
             # The padding comes last, so that all the rest is done before it waits for the GPU.
-            self.why_not = self._prepare(modules, weights) or _padding_obstacle(wanted, kwargs)
+            self.why_not = self._prepare(decoder) or _padding_obstacle(wanted, kwargs)
         if self.why_not:
             return self._ordinary(this, *args, **kwargs)
-        return self._replay(decoder, modules, weights, kwargs)
+        return self._replay(decoder, kwargs)
 
     def _call_obstacle(self, decoder: Any, wanted: Tensor, call: dict[str, Any]) -> str | None:
         if not (decoder.training and torch.is_grad_enabled()):
@@ -129,23 +137,26 @@ class Capture:
             return "it is being traced, captured or checked for anomalies"
         return None
 
-    def _prepare(self, modules: list[Any], weights: dict[str, Tensor]) -> str | None:
+    def _prepare(self, decoder: Any) -> str | None:
         """Drops graphs that are out of date, and frees their memory for this call."""
-        if why_not := _layers_obstacle(modules, weights):
-            return why_not
-        if self._pool is None or _state(modules, weights) != self._captured:
-            self._pool = Pool(next(iter(weights.values())).device)
-        if not self._pool.take_back(list(weights.values())):
+        if self._watch is None or self._watch.sees_a_change():
+            self._watch, self._parts = None, _parts(decoder)
+            modules, weights = self._parts
+            if why_not := _layers_obstacle(modules, weights):
+                return why_not
+            if self._pool is None or _state(modules, weights) != self._captured:
+                self._pool = Pool(next(iter(weights.values())).device)
+            self._watch = Watch(modules)
+        assert self._pool is not None
+        if not self._pool.take_back(list(self._parts[1].values())):
             return "an earlier call awaits its backward pass, or its gradients have been kept"
         return None
 
-    def _replay(
-        self, decoder: Any, modules: list[Any], weights: dict[str, Tensor], call: dict[str, Any]
-    ) -> Any:
+    def _replay(self, decoder: Any, call: dict[str, Any]) -> Any:
         from transformers.modeling_outputs import BaseModelOutputWithPast
 
         assert self._pool is not None
-        x = embed(decoder, call)
+        x, (modules, weights) = embed(decoder, call), self._parts
         length, n_steps = x.shape[1], len(self._pool.steps)
         bucket = next(n for n in self.lengths if n >= length)
         trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
@@ -163,8 +174,7 @@ def _run_layers(decoder: Any, x: Tensor, weights: dict[str, Tensor]) -> Tensor:
     return torch.func.functional_call(decoder, weights, (), call, tie_weights=False)[0]
 
 
-def _parts(decoder: Any) -> tuple[list[Any], dict[str, Tensor]]:
-    """The modules that a graph stands in for, and their parameters."""
+def _parts(decoder: Any) -> Parts:
     named = dict(decoder.named_modules(memo=set(decoder.embed_tokens.modules())))
     weights = {
         f"{path}.{name}": weight
@@ -177,7 +187,7 @@ def _parts(decoder: Any) -> tuple[list[Any], dict[str, Tensor]]:
 
 def _state(modules: list[Any], weights: dict[str, Tensor]) -> list[Any]:
     flags = [m.training for m in modules], [w.requires_grad for w in weights.values()]
-    return [snapshot(modules), flags, torch.are_deterministic_algorithms_enabled()]
+    return [snapshot(modules), flags]
 
 
 def _layers_obstacle(modules: list[Any], weights: dict[str, Tensor]) -> str | None:

@@ -8,6 +8,7 @@ several as one op.
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from kernelbook.hf.projections import is_plain, project
@@ -35,9 +36,18 @@ def mlp_forward(this: Replacement, x: Tensor) -> Tensor:
         return this.stock(x)
     gate, up = project(this.adapters, x, mlp.gate_proj, mlp.up_proj)
     down = mlp.down_proj
-    if this.op is swiglu and is_plain(down) and down.bias is None:
+    if this.op is swiglu and is_plain(down) and down.bias is None and not _is_checkpointed():
         return swiglu_linear(gate, up, down.weight)
     return project(this.adapters, this.op(gate, up), down)[0]
+
+
+def _is_checkpointed() -> bool:
+    """Then the forward pass is repeated, as far as the last tensor that it saves. torch's linear
+    layer saves before it multiplies, and so is spared its product. An op of ours saves after."""
+    if torch.compiler.is_compiling():
+        return False
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 def is_silu(activation: nn.Module) -> bool:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kernelbook.hf.documents import may_look_at
+from kernelbook.hf.entry import WANTED
 from kernelbook.hf.logits import LazyLogits, lazy_logits
 from kernelbook.hf.replacement import (
     Replacement,
@@ -65,7 +66,9 @@ def causal_lm_loss(
 
     if isinstance(logits, LazyLogits) and logits.computed is None:
         site.runs(None)
-        hidden, target = _rows_that_count(logits.hidden.flatten(0, -2), target, ignore_index)
+        hidden = logits.hidden.flatten(0, -2)
+        if WANTED not in kwargs:  # a captured step loses more by a wait than it could save
+            hidden, target = _rows_that_count(hidden, target, ignore_index)
         with _fp32_losses(hidden):
             loss = site.op(hidden, logits.weight, target, **options)
     elif why_not := unreadable(logits):

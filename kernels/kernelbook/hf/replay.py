@@ -34,7 +34,7 @@ _IDLE_HOOKS = {
 }  # fmt: skip
 # What every module has is dealt with apart. The other two are for `generate`, and not the forward.
 _IGNORED = {*vars(Module()), "generation_config", "prepare_inputs_for_generation"}
-_PLAIN = {bool, int, float, str, type(None), torch.dtype, torch.device, MethodType}
+PLAIN = {bool, int, float, str, type(None), torch.dtype, torch.device, MethodType}
 
 
 def _origin(function: Any) -> str:
@@ -82,21 +82,26 @@ def can_replay(modules: Sequence[Module]) -> bool:
     return all(map(_is_from_a_library, forwards)) and set(hook_origins(modules)) <= _IDLE_HOOKS
 
 
-def snapshot(modules: Sequence[Module]) -> list[Any]:
-    """Everything that Python can read in a step. Two are equal if nothing has changed between."""
-    matmul, seen = torch.backends.cuda.matmul, set[int]()
-    state: list[Any] = [
+def torchs_settings() -> list[Any]:
+    matmul = torch.backends.cuda.matmul
+    return [
         matmul.fp32_precision,
         matmul.allow_fp16_accumulation,
         matmul.allow_fp16_reduced_precision_reduction,
         matmul.allow_bf16_reduced_precision_reduction,
+        torch.are_deterministic_algorithms_enabled(),
     ]
+
+
+def snapshot(modules: Sequence[Module]) -> list[Any]:
+    """Everything that Python can read in a step. Two are equal if nothing has changed between."""
+    state, seen = torchs_settings(), set[int]()
     for module in modules:
         attributes = vars(module)
         names = attributes.keys() - _IGNORED
         state += module, {name: _describe(attributes[name], seen) for name in names}
         for tensor in (*module._parameters.values(), *module._buffers.values()):
-            state.append(tensor if tensor is None else _describe_tensor(tensor))
+            state.append(tensor if tensor is None else describe_tensor(tensor))
     for kind in dict.fromkeys(map(type, modules)):  # a patch may replace a method or a function
         scopes = vars(kind), vars(sys.modules.get(kind.__module__, kind))
         state += kind, [(id(x), x) for scope in scopes for x in scope.values() if callable(x)]
@@ -104,26 +109,26 @@ def snapshot(modules: Sequence[Module]) -> list[Any]:
 
 
 def _describe(value: Any, seen: set[int]) -> Any:
-    if type(value) in _PLAIN:
+    if type(value) in PLAIN:
         return value
     if isinstance(value, dict):
         return [(key, _describe(item, seen)) for key, item in value.items()]
     if isinstance(value, Tensor):
-        return _describe_tensor(value)
+        return describe_tensor(value)
     if isinstance(value, list | tuple | set):
         return [_describe(item, seen) for item in value]
-    if id(value) not in seen and _holds_settings(value):
+    if id(value) not in seen and holds_settings(value):
         seen.add(id(value))  # many layers share one config
         return _describe(vars(value), seen)
     return id(value), value  # the second keeps it alive, so that no other object gets its id
 
 
-def _describe_tensor(x: Tensor) -> tuple:
+def describe_tensor(x: Tensor) -> tuple:
     """A graph reads a tensor's memory afresh, but it holds a number from the CPU by value."""
     strides = x.stride()
     return x.data_ptr(), x.dtype, x.shape, strides, not strides and x.is_cpu and x.item()
 
 
-def _holds_settings(value: Any) -> bool:
+def holds_settings(value: Any) -> bool:
     """The configs of transformers and PEFT are dataclasses."""
     return dataclasses.is_dataclass(value) and hasattr(value, "__dict__")

@@ -17,6 +17,7 @@ from torch import Tensor
 from kernelbook.ops._column_sum import new_gradient
 from kernelbook.ops._cublas import plain_product
 from kernelbook.ops._elementwise import launch_elementwise
+from kernelbook.ops.matmul.dense import _rows
 from kernelbook.ops.swiglu import _swiglu, _swiglu_backward, _swiglu_backward_kernel, _swiglu_kernel
 from kernelbook.runtime import Op, check_rows, check_tensor, for_matmul, new_like, remembered
 
@@ -35,11 +36,13 @@ def _swiglu_again_kernel(
 
 
 def _allocate(gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
-    return gate.new_empty((gate.shape[0], weight.shape[0]))
+    return gate.new_empty((*gate.shape[:-1], weight.shape[0]))
 
 
 def _launch(gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
-    return plain_product(_swiglu(gate.detach(), up.detach()), weight.T)
+    out = plain_product(_rows(_swiglu(gate.detach(), up.detach())), weight.T)
+    # Autograd would not let the caller change a view in place.
+    return out.view(*gate.shape[:-1], weight.shape[0]).detach()
 
 
 def _allocate_backward(
@@ -58,12 +61,13 @@ def _gradients_and_gated(gate: Tensor, up: Tensor, grad_gated: Tensor) -> tuple[
 def _launch_backward(
     gate: Tensor, up: Tensor, weight: Tensor, grad_out: Tensor, train_weight: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grad_gated = plain_product(grad_out, weight)
+    grad_out = _rows(grad_out)
+    grad_gated = plain_product(grad_out, weight).view(gate.shape)
     if not train_weight:
         grad_gate, grad_up = _swiglu_backward(gate, up, grad_gated)
         return grad_gate, grad_up, new_gradient(weight, False, beside=gate)
     grad_gate, grad_up, gated = _gradients_and_gated(gate, up, grad_gated)
-    return grad_gate, grad_up, plain_product(grad_out.T, gated)
+    return grad_gate, grad_up, plain_product(grad_out.T, _rows(gated))
 
 
 _swiglu_linear = Op("swiglu_linear", _launch, fake=_allocate)
@@ -97,5 +101,4 @@ def swiglu_linear(gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
     gate, up, weight = for_matmul(gate), for_matmul(up), for_matmul(weight)
     check_tensor("up", up, beside=gate, dtypes=(gate.dtype,))
     check_tensor("weight", weight, beside=gate, dtypes=(gate.dtype,))
-    gate_rows, up_rows = (x[None].flatten(0, -2) for x in (gate, up))
-    return _swiglu_linear(gate_rows, up_rows, weight).view(*gate.shape[:-1], weight.shape[0])
+    return _swiglu_linear(gate, up, weight)
