@@ -32,11 +32,11 @@ class SharedLinears(torch.autograd.Function):
         (x, *weights), (train_x, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
         shape = (*grads[0].shape[:-1], weights[0].shape[1])
         grad_x, gradients = grads[0].new_empty(shape) if train_x else None, []
-        rows, grad_rows = (t if t is None else t.flatten(0, -2) for t in (x, grad_x))
+        rows = x.flatten(0, -2) if any(wanted[::2]) else x
         for i, weight in enumerate(weights):
             grad = grads[i].flatten(0, -2)
-            if train_x:
-                add_product(grad_rows, grad, weight, first=i == 0)
+            if grad_x is not None:
+                add_product(grad_x.flatten(0, -2), grad, weight, first=i == 0)
             gradients.append(plain_product(grad.T, rows) if wanted[2 * i] else None)
             gradients.append(grad.sum(0) if wanted[2 * i + 1] else None)
         return grad_x, *gradients
