@@ -23,7 +23,9 @@ from tests.hf.models import (
 )
 
 peft, bnb = pytest.importorskip("peft"), pytest.importorskip("bitsandbytes")
-pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|gradient_checkpointing_enable)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(tie_word_embeddings|gradient_checkpointing_enable)"
+)
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 STEPS = 3 if ON_GPU else 1  # the third runs the launch plans

@@ -220,6 +220,17 @@ _TRIALS = {
         """,
         "nf4-dequantize",
     ),
+    "nested_scales": _Trial(
+        """
+        def in_torch(codes, book, outer_scales, offset):
+            return book[codes.long()] * outer_scales.repeat_interleave(256)[: len(codes)] + offset
+
+
+        codes = torch.randint(256, (700,), dtype=torch.uint8, device=DEVICE)
+        floats = randn(256, grad=False), randn(3, grad=False), randn(grad=False)
+        check(MINE, in_torch, codes, *floats)
+        """
+    ),
     "scaled_matmul": _Trial(
         """
         for format in "int8", "fp8_e4m3":

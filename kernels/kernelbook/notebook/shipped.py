@@ -23,7 +23,7 @@ _KERNELS_FROM = {
     "swiglu_linear": "swiglu.py",
 }
 # Ops with kernels of their own that `hf.patch` runs, and `kernelbook` does not export.
-_INTERNAL = ("normed_rope.normed_rope",)
+_INTERNAL = ("normed_rope.normed_rope", "nested_scales.nested_scales")
 
 
 class Import(NamedTuple):

@@ -43,5 +43,9 @@ def _launch(codes: Tensor, book: Tensor, outer_scales: Tensor, offset: Tensor) -
     return out
 
 
-nested_scales = Op("nested_scales", _launch, fake=_new_scales)
-"""The caller has checked the tensors. `offset` is one too, so that no one waits to read it."""
+_expand = Op("nested_scales", _launch, fake=_new_scales)
+
+
+def nested_scales(codes: Tensor, book: Tensor, outer_scales: Tensor, offset: Tensor) -> Tensor:
+    """The caller has checked the tensors. `offset` is one too, so that no one waits to read it."""
+    return _expand(codes, book, outer_scales, offset)
