@@ -242,7 +242,7 @@ def _narrow_bias(base):
 
 @pytest.mark.parametrize("change", [_lose_state, _unset_dtype, _narrow_bias])
 def test_checkpointing_a_layer_that_its_first_call_sets_up(load, products, change):
-    stock, patched, inputs = load(), load(), labelled(tokens(1, 4))
+    stock, patched, inputs = load(), load(), labelled(tokens(2, 5))
     for base in _bases(stock) + _bases(patched):
         change(base)
     hf.patch(patched)
