@@ -40,8 +40,8 @@ from kernelbook.runtime import (
 
 _ROUND = 64  # cuBLAS's fast kernels need round sizes
 # Every chunk reads and rewrites all of hidden's gradient, so they should be few and wide.
-_N_CHUNKS, _LARGEST_CHUNK_BYTES, _FEWEST_WORDS = 8, 2**29, 4096
-_MOST_KEPT_PERCENT = 75  # of the chunks
+_N_CHUNKS, _LARGEST_CHUNK_BYTES, _FEWEST_WORDS = 12, 2**29, 4096
+_MOST_KEPT_PERCENT = 85  # of the chunks
 _BLOCK, _WARPS = 4096, 4
 # Of a token: a running maximum, two running sums, its target's logit, and the largest before that.
 _N_STATS = tl.constexpr(5)
@@ -264,9 +264,9 @@ def token_logprobs(
 
     Where the label is `ignore_index`, both are 0. Where it is out of range, both are NaN.
 
-    Logits are made for an eighth of the vocabulary at a time, or less in a large batch. Up to three
-    quarters of these chunks are kept for the backward pass, as far as `keep_bytes` allows. It makes
-    the others again, so 0 takes the least memory and the most time. The results are the same.
+    Logits are made for a twelfth of the vocabulary at a time, or less in a large batch. Up to 85%
+    of these chunks are kept for the backward pass, as far as `keep_bytes` allows. It makes the
+    others again, so 0 takes the least memory and the most time. The results are the same.
     """
     return score_tokens(hidden, weight, target, temperature, softcap, ignore_index, keep_bytes)[:2]
 
