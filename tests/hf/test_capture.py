@@ -286,6 +286,28 @@ def test_a_hook_that_comes_after_the_graphs_is_seen(change):
     assert captured.why_not is None
 
 
+def test_so_is_a_new_forward_in_a_base_class(monkeypatch):
+    stock, model, captured = _twins(adapt=functools.partial(_with_lora, modules_to_save=["norm"]))
+    for _ in range(2):
+        step(model, **labelled(tokens()))
+    wrapper = type(model.get_base_model().model.norm)
+    base = next(kind for kind in wrapper.__mro__ if "forward" in vars(kind))
+    forward = base.forward
+    monkeypatch.setattr(base, "forward", lambda *args: 2 * forward(*args))
+    assert_same_step(stock, model, **labelled(tokens()))
+    assert "not a library's" in captured.why_not
+
+
+def test_torch_func_after_the_graphs_takes_the_ordinary_path():
+    stock, model, captured = _twins()
+    ids, embeds = tokens(), torch.randn(2, 9, 32, device=DEVICE)
+    for _ in range(2):
+        step(model, **labelled(ids))
+    gradient = torch.func.grad(lambda x, one: one(inputs_embeds=x, labels=ids).loss)
+    assert_same(gradient(embeds, model), gradient(embeds, stock))
+    assert "torch.func" in captured.why_not
+
+
 def test_the_loss_of_a_captured_step_does_not_count_its_labels(monkeypatch):
     stock, model, captured = _twins()
     monkeypatch.setattr("kernelbook.hf.loss._rows_that_count", None)

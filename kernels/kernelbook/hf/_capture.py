@@ -135,7 +135,7 @@ class Capture:
             return "its activations are checkpointed or offloaded"
         if is_traced(tokens[0]) or not may_look_at(tokens[0]) or torch.is_anomaly_enabled():
             return "it is being traced, captured or checked for anomalies"
-        return None
+        return unreadable()  # as under torch.func, which leaves no mark for a `Watch` to see
 
     def _prepare(self, decoder: Any) -> str | None:
         """Drops graphs that are out of date, and frees their memory for this call."""

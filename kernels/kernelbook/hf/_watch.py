@@ -32,8 +32,10 @@ class Watch:
             if name.startswith("_global_"):  # the hooks that every module has
                 self._search(value)
         self._containers = list(self._found.values())
-        for kind in set(map(type, modules)):
-            self._containers += vars(kind), vars(sys.modules.get(kind.__module__, kind))
+        kinds = set(map(type, modules))
+        self._containers += [vars(sys.modules.get(kind.__module__, kind)) for kind in kinds]
+        # A class may inherit its forward.
+        self._containers += map(vars, {base for kind in kinds for base in kind.__mro__})
         # Most are empty tables of hooks, whose lengths say all.
         self._views = list(filter(None, self._containers))
         self._views += [
