@@ -83,7 +83,8 @@ def test_two_steps_equal_the_stock_models(make, when, tmp_path):
     start = tiny(eos_token_id=1)
     expected, _ = _two_steps(make, start, tmp_path)
     results, kernels = _two_steps(make, start, tmp_path, when)
-    assert {"rms_norm_backward", "rope", "swiglu_again", "grad_kv", "logprobs_backward"} <= kernels
+    backward = {f"{op}_backward" for op in ("rms_norm", "swiglu", "logprobs")}
+    assert {*backward, "rope", "grad_kv"} <= kernels
     assert not torch.equal(results["model.norm.weight"], start.model.norm.weight)
     assert_same(results, expected)
 
