@@ -42,7 +42,7 @@ _ROUND = 64  # cuBLAS's fast kernels need round sizes
 # Every chunk reads and rewrites all of hidden's gradient, so they should be few and wide.
 _N_CHUNKS, _LARGEST_CHUNK_BYTES, _FEWEST_WORDS = 12, 2**29, 4096
 _MOST_KEPT_PERCENT = 85  # of the chunks
-_BLOCK, _WARPS = 4096, 4
+_BLOCK, _WARPS = 1024, 1  # one warp sums a block with no barrier
 # Of a token: a running maximum, two running sums, its target's logit, and the largest before that.
 _N_STATS = tl.constexpr(5)
 _LOWEST = tl.constexpr(-1e30)  # stands for -inf, which would give NaN when multiplied by 0
