@@ -88,6 +88,30 @@ def test_an_unwritten_workspace_fails_though_its_nan_would_be_skipped(largest, r
         check(extreme, plain, randn(15, train=False))
 
 
+@pytest.mark.gpu
+def test_a_graph_that_the_function_captures_holds_none_of_the_checks_work(monkeypatch):
+    looks_in_a_capture = []
+
+    def look(tensor):
+        looks_in_a_capture.append(torch.cuda.is_current_stream_capturing())
+        return tensor.isnan()
+
+    monkeypatch.setattr("kernelbook.testing._unwritten._MOST_KEPT_BYTES", 0)
+    monkeypatch.setattr("kernelbook.testing._unwritten.holds_filler", look)
+
+    def replayed(x):
+        first, graph = torch.empty_like(x).copy_(x), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            second = torch.empty_like(x).copy_(first)
+        graph.replay()
+        return second.clone()
+
+    x = randn(16, train=False)
+    check_call(lambda result: torch.testing.assert_close(result, x), replayed, x)
+    assert looks_in_a_capture
+    assert not any(looks_in_a_capture)
+
+
 def test_spare_room_that_nothing_reads_is_no_fault():
     check(lambda x: _copy(x, x.new_empty(64), BLOCK)[:9], torch.clone, randn(9, train=False))
 

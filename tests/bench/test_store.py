@@ -104,9 +104,7 @@ def test_every_format_still_opens_whole(version):
 
 
 @pytest.mark.parametrize("name", bench.BENCHMARKS)
-def test_every_benchmark_ships_a_record(name, request):
-    if name in ("lora-8b", "qlora-8b"):  # docs/benchmarks.md says so, and no page reads them
-        request.applymarker(pytest.mark.xfail(reason="it has no record yet", strict=True))
+def test_every_benchmark_ships_a_record(name):
     assert list(Path(kernelbook.__file__).parent.glob(f"results/*/{name}.json"))
     assert all(record.points or record.data for record in bench.load_records(name))
 

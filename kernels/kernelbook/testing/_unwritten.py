@@ -116,10 +116,11 @@ class _Allocations(TorchDispatchMode):
         result = op(*args, **kwargs)
         if kind in _ALLOCATORS and _has_memory(result) and result.numel() > kept:
             new = result.detach().flatten()[kept:] if kept else result.detach()
-            if self.extreme is None:
-                self._keep(new)
-            else:
+            if self.extreme is not None:
                 new.fill_(_extremes(new.dtype)[self.extreme])
+            # A CUDA graph would record our look at older tensors, and repeat it once they are gone.
+            elif not (new.is_cuda and torch.cuda.is_current_stream_capturing()):
+                self._keep(new)
         return result
 
 

@@ -39,13 +39,12 @@ class _Replay:
         leaves = {id(p): torch.nn.Parameter(p.detach()) for p in self._parameters}
         self._model = copy.deepcopy(without_a_mask(model), leaves)
         self._batch = {key: value.clone() for key, value in batch.items()}
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for _ in range(_WARM_UPS):
-                self._both_passes()
+        for _ in range(_WARM_UPS):
+            self._both_passes()
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, stream=stream):
+        # On a new stream, cuBLAS makes its workspace in the graph's own memory. One from the
+        # warm-up would be freed whenever torch.compile captures.
+        with torch.cuda.graph(self._graph, stream=torch.cuda.Stream()):
             self._loss, *self._gradients = self._both_passes()
 
     def _both_passes(self) -> list[Tensor]:
@@ -117,7 +116,6 @@ BENCHMARKS = [
         needed=1.05,
         goal=1.3,
         contenders=[
-            # It comes first, since it frees cuBLAS's workspaces, which an earlier graph would use.
             Contender("torch.compile", _compiled_step, "peer"),
             Contender("stock", _stock_step, "peer"),
             liger(_liger_step),
