@@ -9,7 +9,7 @@ from IPython.display import Markdown, display
 from kernelbook.bench import Record, is_stale
 from kernelbook.notebook._markdown import literal, table_cell
 
-_LIBRARIES = {"triton": "Triton", "liger_kernel": "Liger", "peft": "PEFT"}
+_LIBRARIES = {"triton": "Triton", "liger_kernel": "Liger", "peft": "PEFT", "unsloth": "Unsloth"}
 
 
 def say(markdown: str) -> None:
