@@ -27,6 +27,9 @@ def pytest_configure(config):
     # since garbage may hold gigabytes.
     if not ON_GPU:
         gc.set_threshold(50_000)
+        # This does the same for each notebook, and each Python that a test starts.
+        paths = [os.environ.get("PYTHONPATH"), str(config.rootpath / "tests/startup")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,5 @@
 import gc
 import itertools
-import os
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from kernelbook.ops.attention import hopper
 from kernelbook.runtime import ON_GPU, forget_plans
 from kernelbook.runtime.tuning_cache import tuned_configs
-from tests.helpers import ROOT, whenever_hopper_can
+from tests.helpers import whenever_hopper_can
 
 settings.register_profile(
     "seeded",
@@ -24,9 +23,6 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     # Or else the Hopper kernels could break, and their tests pass on the portable ones.
     config.addinivalue_line("filterwarnings", "error:kernelbook's Hopper kernels do not load")
-    if not ON_GPU:  # on one, garbage may hold gigabytes
-        paths = [os.environ.get("PYTHONPATH"), str(ROOT / "tests/startup")]
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 @pytest.fixture(autouse=True, scope="module")
